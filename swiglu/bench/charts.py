@@ -1,5 +1,6 @@
 """The charts of the performance page."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
@@ -8,6 +9,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from swiglu.bench import report, style
 from swiglu.bench.record import AGAIN, CEILINGS, OURS, Record
+from swiglu.bench.suites.ladder import RUNGS
 from swiglu.bench.tables import number
 
 
@@ -45,6 +47,33 @@ def bars(record: Record) -> Figure:
         draw_bars(axes, {name: values[name] for name in names}, [name for name in names if name.startswith(OURS)])
         axes.set_title(title, fontsize=9)
     figure.suptitle(f"tokens, hidden → width: {row.case}", fontsize=10)
+    return figure
+
+
+def ladder(record: Record) -> Figure:
+    """Each chapter's speed as a multiple of the one-liner's, with a panel for each shape."""
+    rows = [row for row in record.rows if "eager" in row.times]
+    names = [name for name in RUNGS if any(name in row.times for row in rows)]
+    figure = Figure(figsize=(9.6, 3.8))
+    panels = figure.subplots(1, len(rows) or 1, sharex=True, sharey=True, squeeze=False)[0]
+    for row, axes in zip(rows, panels, strict=False):
+        times = row.values()
+        speeds = [times["eager"] / times.get(name, math.inf) for name in names]
+        colors = [style.ORANGE if "FP8" in name else style.BLUE if OURS in name else "#B0B0B0" for name in names]
+        drawn = axes.barh(range(len(names)), speeds, color=colors)
+        labels = [f"{speed:.2f}×" if speed else "not timed" for speed in speeds]
+        axes.bar_label(drawn, labels, padding=3, fontsize=9, bbox={"color": "white", "pad": 0.5})
+        axes.axvline(1, color=style.GREY, linewidth=0.8, zorder=0)
+        case = row.case
+        size = f"{case.tokens} token{'s' * (case.tokens > 1)}, {case.hidden} → {case.width}"
+        axes.set_title(f"{size}\n1× is {number(times['eager'])} µs", fontsize=9.5)
+        axes.set(xticks=[], ylim=(len(names) - 0.4, -0.6))
+        axes.margins(x=0.25)
+        axes.spines["bottom"].set_visible(False)
+        axes.tick_params(left=False)
+    panels[0].tick_params(pad=140)
+    panels[0].set_yticks(range(len(names)), ["  ".join(RUNGS[name]) for name in names], ha="left")
+    figure.suptitle("Speed of silu(x @ w_gate.T) * (x @ w_up.T), chapter by chapter", x=0.005, ha="left")
     return figure
 
 

@@ -84,7 +84,7 @@ def standing(record: Record) -> str:
 
 def targets(records: Iterable[Record]) -> str:
     lines = [_verdict(target, record.rows) for record in records for target in SUITES[record.suite].targets]
-    return table(["Target, set for an H100", "Result", "Worst case"], lines, left=3)
+    return table(["Target, set for an H100", "Result", "Worst case"], lines, left=3) if lines else ""
 
 
 def _verdict(target: Target, rows: Sequence[Row]) -> list[str]:

@@ -41,7 +41,7 @@ class Suite:
     targets: Sequence[Target]
     trials: Callable[[Case, str], Iterable[Trial]] = lambda case, device: ()
     timer: Callable[[timing.Contenders], dict[str, timing.Quantiles]] = timing.device_times
-    chart: Literal["sweep", "bars"] | None = None
+    chart: Literal["sweep", "bars", "ladder"] | None = None
 
     def accepts(self, case: Case) -> bool:
         return any(bool(own.hidden) == bool(case.hidden) for own in self.cases)

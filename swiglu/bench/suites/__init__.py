@@ -1,8 +1,9 @@
 """The suites. To add one, write a file that defines a `SUITE` and list it here."""
 
-from swiglu.bench.suites import call, elementwise, first_call, flex, flex_mlp, gate_up, jax, mlp
+from swiglu.bench.suites import call, elementwise, first_call, flex, flex_mlp, gate_up, jax, ladder, mlp
 
 # JAX goes last, as it never hands its GPU memory back.
 SUITES = {
-    module.SUITE.name: module.SUITE for module in (elementwise, gate_up, mlp, call, first_call, flex, flex_mlp, jax)
+    module.SUITE.name: module.SUITE
+    for module in (ladder, elementwise, gate_up, mlp, call, first_call, flex, flex_mlp, jax)
 }
