@@ -24,7 +24,7 @@ _LINES_THAT_MATTER = {
 
 
 class CompileError(Exception):
-    """Triton's compiler refused a kernel, which its interpreter may well accept."""
+    """A compiler refused a kernel. Triton's interpreter may well accept one that its compiler does not."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,13 +128,13 @@ class CompileReport:
         more = [f"// and {len(found) - limit} more"] * (len(found) > limit)
         return Listing("\n".join(shown + more) or "// no such instruction", "text")
 
-    def __repr__(self) -> str:
+    def _rows(self) -> dict[str, str]:
         def widths(counts: dict[int, int], tma: str) -> str:
             parts = [f"{count} × {bits}-bit" for bits, count in counts.items()]
             return ", ".join(parts + ["TMA"] * bool(self.count(rf"cp\.async\.bulk\.tensor\.\dd\.{tma}"))) or "none"
 
-        capability, kib = GPUS[self.gpu]
-        rows = {
+        kib = GPUS[self.gpu][1]
+        return {
             "registers": f"{self.registers} a thread",
             "spills": f"{self.spills} bytes a thread" if self.spills else "none",
             "shared memory": f"{self.shared:,} bytes" + f", which is over this GPU's {1024 * kib:,}" * (not self.fits),
@@ -142,8 +142,10 @@ class CompileReport:
             "global stores": widths(self.stores, "global"),
             "tensor cores": ", ".join(self.matrix) or "not used",
         }
-        title = f"{self.kernel}, compiled for {self.gpu} (sm_{capability}) with num_warps={self.num_warps}"
-        return "\n".join([title, *(f"  {name:<15}{value}" for name, value in rows.items())])
+
+    def __repr__(self) -> str:
+        title = f"{self.kernel}, compiled for {self.gpu} (sm_{GPUS[self.gpu][0]}) with num_warps={self.num_warps}"
+        return "\n".join([title, *(f"  {name:<15}{value}" for name, value in self._rows().items())])
 
 
 def _main_width(counts: dict[int, int]) -> int:
@@ -153,12 +155,17 @@ def _main_width(counts: dict[int, int]) -> int:
 def compile_reports(function: Any, /, *args: Any, gpu: str = "H100", **kwargs: Any) -> list[CompileReport]:
     """Compile each kernel that `function(*args, **kwargs)` launches, as Triton would for these very arguments.
 
-    No kernel runs, so the tensors may be on the "meta" device. `function` may also be a kernel itself.
+    No kernel runs, so the tensors may be on the "meta" device. `function` may also be a kernel itself, or a
+    `@cute.jit` function that launches one CuTe kernel.
     """
     if gpu not in GPUS:
         raise ValueError(f"unknown GPU {gpu!r}: expected one of {', '.join(GPUS)}")
     if not mode.has_triton():
         raise ModuleNotFoundError(mode.NO_TRITON)
+    if mode.is_cute(function):
+        from swiglu.course.cute import compiler
+
+        return [compiler.compile_report(function, *args, gpu=gpu, **kwargs)]
     calls = worker.interpreted(_calls, function, args, kwargs, data=False)
     return worker.compiling(_compile, calls, gpu)
 

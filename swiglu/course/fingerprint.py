@@ -7,28 +7,35 @@ import ast
 import hashlib
 import inspect
 import linecache
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from swiglu.course import listing, mode
+
 _Value = int | float | str | tuple
+_JIT = re.compile(r"triton\.jit|cute\.(jit|kernel)")
 
 
 def fingerprint(sources: Sequence[object]) -> str:
     """Hash functions, kernels, classes, modules and plain values, with the helpers that they name.
 
     A helper is a Triton kernel or constexpr of the notebook or of this package, or a notebook's function or class.
-    A path stands for the Triton kernels in that file, which is not imported and so needs no Triton.
+    CuTe DSL compiles in whatever a function names, so there the package's plain functions and any numbers count too.
+    A path stands for the kernels in that file, which is not imported and so needs neither Triton nor CuTe DSL.
     """
     texts = {ascii([source for source in sources if isinstance(source, _Value)])}
-    pending = [_unwrap(source) for source in sources if not isinstance(source, _Value)]
+    pending = [source for source in sources if not isinstance(source, _Value)]
     seen: list[object] = []
     while pending:
-        source = pending.pop()
-        if any(source is other for other in seen):
+        given = pending.pop()
+        if any(given is other for other in seen):
             continue
-        seen.append(source)
+        seen.append(given)
+        source = _unwrap(given)
+        traced = mode.is_cute(given) or _in_cute_back_end(source)
         if isinstance(source, FunctionType | ModuleType):
             if not (trees := _trees(source)):
                 raise ValueError(f"the source of {source.__name__} cannot be found")
@@ -38,14 +45,18 @@ def fingerprint(sources: Sequence[object]) -> str:
                     if _is_triton(value) and type(value).__name__ == "constexpr":
                         if not isinstance(value.value, bool):  # a flag may say whether Triton is interpreting
                             texts.add(f"{name} = {value.value!r}")
-                    elif _is_helper(value):
-                        pending.append(_unwrap(value))
+                    elif traced and _is_constant(value):
+                        texts.add(f"{name} = {value!r}")
+                    elif _is_helper(value) or (traced and _in_cute_back_end(_unwrap(value))):
+                        pending.append(value)
         elif isinstance(source, Path):
             functions = [node for node in ast.parse(source.read_bytes()).body if isinstance(node, ast.FunctionDef)]
-            texts |= {_canonical(f) for f in functions if any("triton.jit" in ast.unparse(d) for d in f.decorator_list)}
+            texts |= {_canonical(f) for f in functions if any(_JIT.search(ast.unparse(d)) for d in f.decorator_list)}
         elif isinstance(source, type):
-            methods = [m for m in map(_unwrap, vars(source).values()) if isinstance(m, FunctionType)]
-            pending += [m for m in methods if m.__module__ == source.__module__ and _trees(m)]  # not generated ones
+            for method in vars(source).values():
+                plain = _unwrap(method)
+                if isinstance(plain, FunctionType) and plain.__module__ == source.__module__ and _trees(plain):
+                    pending.append(method)  # generated ones have no source
         else:
             raise TypeError(f"a source is some code, a path or a number, not a {type(source).__name__}")
     return hashlib.sha256("\n".join(sorted(texts)).encode()).hexdigest()[:16]
@@ -55,20 +66,31 @@ def _is_triton(value: object) -> bool:
     return type(value).__module__.startswith("triton.")
 
 
+def _in_cute_back_end(value: object) -> bool:
+    return isinstance(value, FunctionType | type) and value.__module__.startswith("swiglu.kernels.cute.")
+
+
+def _is_constant(value: object) -> bool:
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else type(value) in (int, float, str, bool)
+
+
 def _unwrap(value: Any) -> Any:
-    """The plain function under `triton.jit`, `triton.autotune`, `staticmethod` or a decorator."""
+    """The plain function under `triton.jit`, `triton.autotune`, `cute.jit`, `staticmethod` or a decorator."""
     while _is_triton(value) and hasattr(value, "fn"):
         value = value.fn
     if isinstance(value, staticmethod | classmethod):
         value = value.__func__
-    return inspect.unwrap(value) if isinstance(value, FunctionType) else value
+    if not isinstance(value, FunctionType):
+        return value
+    return listing.unwrap(value) if mode.is_cute(value) else inspect.unwrap(value)
 
 
 def _is_helper(value: object) -> bool:
     plain = _unwrap(value)
     if not isinstance(plain, FunctionType | type):
         return False
-    return plain.__module__ == "__main__" or (_is_triton(value) and not plain.__module__.startswith("triton."))
+    compiled = _is_triton(value) or mode.is_cute(value)
+    return plain.__module__ == "__main__" or (compiled and not plain.__module__.startswith(("triton.", "cutlass.")))
 
 
 def _trees(source: FunctionType | ModuleType) -> list[ast.AST]:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import os
 import sys
 from typing import Any
@@ -38,6 +39,12 @@ def has_gpu(fp8: bool = False) -> bool:
 def is_kernel(value: Any) -> bool:
     """Whether `value` came from `triton.jit`, in either mode, or from a decorator around it."""
     return any(base.__name__ in ("KernelInterface", "InterpretedFunction") for base in type(value).__mro__)
+
+
+def is_cute(value: Any) -> bool:
+    """Whether `value` came from `cute.jit` or `cute.kernel`, or is an object whose `__call__` did."""
+    function = getattr(value, "__func__", value) if inspect.isroutine(value) else type(value).__call__
+    return inspect.isfunction(function) and hasattr(function, "_dsl_cls")
 
 
 def setup(*, fp8: bool = False) -> torch.device:

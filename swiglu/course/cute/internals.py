@@ -1,0 +1,64 @@
+"""Everything that the course needs of CuTe DSL beyond its public interface."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from cutlass.cutlass_dsl.cutlass import KernelLauncher
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A call of `kernel(...).launch(...)`. A size that is known only at run time is None."""
+
+    name: str
+    grid: tuple[Any, ...]
+    block: tuple[Any, ...]
+    body: Callable[[], None]  # traces the kernel's body, on the launch's arguments
+
+
+@contextlib.contextmanager
+def launches(instead: Callable[[Launch], None] | None = None) -> Iterator[list[Launch]]:
+    """Collect the launches that are traced in this block. With `instead`, that is traced in their place."""
+    seen: list[Launch] = []
+    original = KernelLauncher.launch
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        grid, block = (_sizes(kwargs.get(name, 1)) for name in ("grid", "block"))
+        body = partial(self.funcBody, *self.func_args, **self.func_kwargs)
+        seen.append(Launch(self.funcBody.__name__, grid, block, body))
+        if not instead:
+            return original(self, *args, **kwargs)
+        self._launched = True
+        return instead(seen[-1])
+
+    with mock.patch.object(KernelLauncher, "launch", launch):
+        yield seen
+
+
+def _sizes(given: Any) -> tuple[Any, ...]:
+    sizes = [getattr(size, "value", size) for size in (given if isinstance(given, tuple | list) else [given])]
+    return (*(size if isinstance(size, int) else None for size in sizes), 1, 1)[:3]
+
+
+def shared_bytes(compiled: Any) -> int:
+    """The shared memory that the host code asks for. The DSL adds up a kernel's allocations only as it lowers it."""
+    host = str(compiled.ir_module)
+    # The third field of a cudaLaunchConfig_t, after the sizes of the grid and of the block.
+    field = r"(%\w+) = llvm\.getelementptr %\w+\[0, 2\] .*struct<\(array<3 x i32>, array<3 x i32>, i64.*\n"
+    stored = re.search(field + r"\s*llvm\.store (%\w+), \1 ", host)
+    sizes = stored and re.findall(rf"{stored[2]} = (?:llvm\.mlir\.constant\((\d+) : i64)?", host[: stored.start()])
+    if not sizes or not sizes[-1]:
+        raise ValueError("the size of the kernel's shared memory must be known at compile time")
+    return int(sizes[-1])
+
+
+def message(error: Exception) -> str:
+    """What went wrong, without the colours, file names and excerpts that the DSL adds."""
+    own = getattr(error, "message", None) if hasattr(error, "suggestion") else None
+    text = re.sub(r"\x1b\[[0-9;]*m|Operation creation failed:\s*|error: unknown: ", "", own or str(error))
+    return " ".join(text.split())[:600] if own else f"{type(error).__name__}: {text.strip()[:600]}"
