@@ -134,12 +134,25 @@ def _access(kind: str, pointers_at: int, mask_at: int | None, original: Callable
     return original(*args[:pointers_at], plain, *args[pointers_at + 1 :], **kwargs)
 
 
+_undefined_byte = [0xFF]  # NaN in every floating-point format
+
+
+@contextlib.contextmanager
+def undefined_lanes_large() -> Iterator[None]:
+    """Fill them with a large number in place of NaN, which a maximum passes over."""
+    _undefined_byte.append(0x7B)
+    try:
+        yield
+    finally:
+        _undefined_byte.pop()
+
+
 def _load(original: Callable, builder: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
     """Without `other`, masked lanes are undefined. Zeros would hide a use of them, and NaN shows it."""
     dtype = pointers.get_element_ty()
     if other is None and dtype.is_floating():
-        ones = np.full(pointers.data.shape, -1, f"i{dtype.primitive_bitwidth // 8}")
-        other = stock.TensorHandle(ones.view(stock._get_np_dtype(dtype)), dtype)
+        filled = np.full(pointers.data.size * dtype.primitive_bitwidth // 8, _undefined_byte[-1], np.uint8)
+        other = stock.TensorHandle(filled.view(stock._get_np_dtype(dtype)).reshape(pointers.data.shape), dtype)
     return _access("load", 1, 2, original, builder, pointers, mask, other, *rest, **named)
 
 

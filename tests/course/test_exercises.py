@@ -1,6 +1,8 @@
 """Every chapter's graders: each passes its solution, and rejects the wrong answers in wrong/chNN.py."""
 
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,3 +35,19 @@ def test_every_exercise_has_a_solution_and_a_wrong_answer(chapter):
     ids = set(exercises.of_chapter(chapter))
     assert {path.stem.replace("_", ".") for path in solutions.FOLDERS[-1].glob(f"{chapter}_*.py")} == ids
     assert {id for id, _, _ in WRONG if id.startswith(chapter)} == ids
+
+
+def test_only_the_chapters_on_jax_need_it():
+    ids = [id for id in IDS if id[:2] not in ("08", "09")]
+    script = f"""
+import importlib, pkgutil, sys
+sys.modules["jax"] = None
+from swiglu import course
+from swiglu.course import exercises, figures
+for id in {ids}:
+    exercises.find(id), course.solution(id)
+for module in pkgutil.iter_modules(figures.__path__):
+    if module.name not in ("ch08", "ch09"):
+        importlib.import_module(f"swiglu.course.figures.{{module.name}}")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
 from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Wrong
 from swiglu.course.exercises.ch03 import large, swiglu
+from swiglu.course.traffic import Trace
 
 E4M3, MAX, TINY = torch.float8_e4m3fn, 448, 1e-30
 
@@ -40,6 +41,23 @@ def one_byte(byte: int) -> Callable[[], tuple]:
 
 
 # 12.2
+
+
+class Maximum(Kernel):
+    """A kernel that takes a maximum, which the interpreter's NaN in masked-off lanes would not disturb."""
+
+    def _grade_values(self, answer: Any, case: str) -> Trace:
+        from swiglu.course import internals
+
+        trace = super()._grade_values(answer, case)
+        with internals.undefined_lanes_large():
+            again = self._trace(answer, self._inputs(case))
+        if self._mismatch(again.result, self.reference, case):
+            raise Wrong(
+                "Right only by luck: the maximum takes in masked-off lanes. A masked load without `other=` leaves "
+                "them undefined, and with a large number there the scale is wrong. Load with `other=0.0`."
+            )
+        return trace
 
 
 def by_token(gate: Tensor, up: Tensor, largest: Callable = torch.abs, tiny: float = TINY) -> tuple[Tensor, Tensor]:
@@ -178,7 +196,7 @@ EXERCISES: dict[str, Exercise] = {
             "only a fraction of zero is an infinity.": lambda byte: math.inf if byte == 0x7E else e5m2(byte),
         },
     ),
-    "12.2": Kernel(
+    "12.2": Maximum(
         "A scale for each token",
         by_token,
         {
@@ -228,6 +246,9 @@ EXERCISES: dict[str, Exercise] = {
             "a floating-point maximum passes over a NaN.": measuring(lambda x, expected: x.nan_to_num(0).abs().max()),
             "a clamp turns NaN into one of its limits, unless it is told to propagate NaN.": (
                 lambda x, expected: quantised(x.nan_to_num(-math.inf), expected)
+            ),
+            "the maximum takes in masked-off lanes, which a load without `other=` leaves undefined.": (
+                measuring(lambda x, expected: x.new_tensor(math.inf))
             ),
         },
         torch_ops=("zeros", "new_zeros"),

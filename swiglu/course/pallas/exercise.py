@@ -19,6 +19,7 @@ from swiglu.course.pallas.planning import Plan, lowered_for_tpu, overriding, pla
 from swiglu.course.traffic import Trace
 
 BUFFER_BUDGET = 16 * 2**20  # half of the package's VMEM budget. The rest is left for the compiler's temporaries
+ONE_ROUNDING = (1.01 * 2**-8, 1e-6)  # to bfloat16: relative and absolute
 
 _CAUSES = {  # of JAX's errors
     "Invalid dtype for `swap`": "a store does not convert. Round with `.astype(ref.dtype)` first.",
@@ -82,7 +83,8 @@ class Pallas(Function):
     def _trace(self, answer: Any, inputs: Named) -> Trace:
         found = self._plans(answer, inputs)
         # XLA's simplifier turns `x * mask` into a `where`, which would hide garbage that a TPU adds in.
-        literally = {"xla_disable_hlo_passes": "algsimp"}
+        # It would also drop the roundings between one bfloat16 operation and the next.
+        literally: dict[str, Any] = {"xla_disable_hlo_passes": "algsimp", "xla_allow_excess_precision": False}
         function = jax.jit(overriding(self._call(answer), True, []), compiler_options=literally)
 
         def run(*tensors: torch.Tensor) -> Any:
@@ -117,6 +119,13 @@ class Pallas(Function):
             raise Wrong("Right, but no Pallas kernel did the work. Call it as `pl.pallas_call`.")
         if len(trace.plans) != self.calls:
             raise Wrong(f"Right, but the number of kernel calls is {len(trace.plans)}, and should be {self.calls}.")
+        for name, exact in self._evaluate(self.reference, {k: v.double() for k, v in inputs.items()}).items():
+            got = trace.result[name]
+            if got.dtype == torch.bfloat16 and (found := compare.mismatch(name, got, exact, got.dtype, ONE_ROUNDING)):
+                raise Wrong(
+                    f"Nearly right, but further off than one rounding: {found.message}\nLikely cause: the arithmetic "
+                    "is in bfloat16. Convert the blocks with `.astype(jnp.float32)`, and round only to store."
+                )
 
     def _grade_large(self, answer: Any, inputs: Named) -> None:
         found = self._plans(answer, inputs)

@@ -34,6 +34,8 @@ WRONG = [
     ("08.5", "must return a pair", Edit("(squared_relu(gate, up), (gate, up))", "squared_relu(gate, up)")),
     ("08.5", "a store does not convert", Edit(".astype(d_up_ref.dtype)", "")),
     ("08.5", "must return a tuple", Edit("dy, *saved)),", "dy, *saved))[0],")),
+    ("08.5", "arithmetic is in bfloat16", Edit("(ref[...].astype(jnp.float32)", "(ref[...]")),
+    ("08.5", "arithmetic is in bfloat16", Edit("_ref[...].astype(jnp.float32)", "_ref[...]")),
     ("08.5", "factor of 2", Edit("2 * relu", "relu")),
     ("08.5", "wrong order", Edit("d_gate_ref, d_up_ref)", "d_up_ref, d_gate_ref)")),
     ("08.5", "add a rule with `jax.custom_vjp`", Edit("answer = squared_relu", "answer = squared_relu.fun")),
