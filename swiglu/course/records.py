@@ -42,10 +42,12 @@ def obtain(
     measure: Callable[[], Any],
     rehearse: Callable[[], Any] | None,
     able: bool = True,
+    compiler: str = "Triton",
 ) -> Outcome:
     """The data of `measure()`, now or from the record. A dry run calls `rehearse()`, if there is one.
 
     `able` is false where `measure` needs something that this machine's GPU, or its software, lacks.
+    A record's caption gives the version of `compiler`.
     """
     if not re.fullmatch(r"[\w-]+", name):
         raise ValueError(f"a record's name is made of letters, digits, _ and -, unlike {name!r}")
@@ -53,7 +55,7 @@ def obtain(
     key = fingerprint([json.dumps(settings, sort_keys=True), *sources])
     if mode == "dry-run" and rehearse:
         return Outcome(name, key, "dry-run", "Dry run: placeholders, not measurements", _as_saved(rehearse()))
-    recorded = _replay(name, key)
+    recorded = _replay(name, key, compiler)
     if mode in ("replay", "dry-run") or (mode == "record-missing" and recorded.status == "recorded"):
         return recorded
     recording = mode.startswith("record")
@@ -84,14 +86,15 @@ def _as_saved(data: Any) -> Any:
     return json.loads(json.dumps(data))
 
 
-def _replay(name: str, key: str) -> Outcome:
+def _replay(name: str, key: str, compiler: str) -> Outcome:
     path = FOLDER / f"{name}.json"
     try:
         record = json.loads(path.read_bytes())
         if record["format"] != FORMAT:
             raise ValueError(f"format {record['format']}")
         fresh, data = record["fingerprint"] == key, record["data"]
-        where = f"{record['device']}, torch {record['versions']['torch']}, Triton {record['versions']['triton']}"
+        used = record["versions"]
+        where = f"{record['device']}, torch {used['torch']}, {compiler} {used[compiler.lower()]}"
     except FileNotFoundError:
         return Outcome(name, key, "missing", f"Not measured: this needs a GPU, and there is no {path.as_posix()}")
     except (KeyError, TypeError, ValueError) as error:

@@ -111,3 +111,4 @@ def test_a_gpu_that_jax_cannot_use_replays(shown, monkeypatch):
     monkeypatch.delenv(records.MODE)
     assert on_gpu().us("XLA") == measured
     assert [metadata[METADATA]["status"] for _, metadata in shown] == ["live", "recorded"]
+    assert f"JAX {jax.__version__}" in shown[1][0]

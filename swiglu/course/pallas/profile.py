@@ -60,7 +60,7 @@ def gpu_profile(
 
     settings, measure = {"shapes": list(shapes), "timer": "wall"}, partial(_measure, functions, operands, shapes)
     code = [*functions.values(), operands, *sources]
-    return announced(records.obtain(name, code, settings, measure, rehearse, has_hopper()), wall=True)
+    return announced(records.obtain(name, code, settings, measure, rehearse, has_hopper(), "JAX"), wall=True)
 
 
 def _measure(functions: Functions, operands: Operands, shapes: Sequence[Shape]) -> list[dict]:
