@@ -98,12 +98,11 @@ def test_descriptors_loops_and_flops():
 @triton.jit
 def _total(pointers, BLOCK: tl.constexpr):
     start = (tl.program_id(0) * 2 + tl.program_id(2)) * BLOCK
-    block = tl.make_block_ptr(pointers[0], (14,), (1,), (start,), (BLOCK,), (0,))
-    tl.atomic_add(pointers[1], tl.sum(tl.load(block, boundary_check=(0,), padding_option="zero")))
+    offsets = start + tl.arange(0, BLOCK)
+    tl.atomic_add(pointers[1], tl.sum(tl.load(pointers[0] + offsets, offsets < 14, other=0.0)))
 
 
-@pytest.mark.filterwarnings("ignore:.*block_ptr")
-def test_atomics_block_pointers_tuples_autotuning_and_three_dimensions():
+def test_atomics_tuples_autotuning_and_three_dimensions():
     def total(x):
         out = x.new_zeros(1)
         _total[(2, 1, 2)]((x, out))
