@@ -1,5 +1,6 @@
 """Execute the chapters: to refresh their outputs, to rehearse their profiles, or to record them on a GPU."""
 
+import ast
 import copy
 import hashlib
 import os
@@ -117,6 +118,12 @@ def _tidy(notebook: NotebookNode, root: Path) -> None:
         cell.metadata.pop("execution", None)
         if cell.cell_type == "code":
             cell.outputs = nbformat.from_dict(_without_paths(cell.outputs, root))
+            if _only_says(cell.source):  # folded in JupyterLab and left out of the site, as the output repeats it
+                cell.metadata.update(jupyter={"source_hidden": True}, tags=["remove-input"])
+
+
+def _only_says(source: str) -> bool:
+    return source.startswith("say(") and len(ast.parse(source).body) == 1
 
 
 def _without_paths(value: object, root: Path) -> object:
