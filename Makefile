@@ -3,9 +3,9 @@ BIN := .venv/bin
 XLA := .venv-xla/bin
 
 # Without this, JAX and torch_xla ask a cloud metadata server whether they are on a TPU.
-test test-xla notebooks: export TPU_SKIP_MDS_QUERY = 1
+test test-xla notebooks site: export TPU_SKIP_MDS_QUERY = 1
 
-.PHONY: lab test test-xla lint notebooks
+.PHONY: lab test test-xla lint notebooks site
 
 lab: .venv/ready  ## open the course; as root, or on a server: make lab LAB_FLAGS="--allow-root --no-browser"
 	$(BIN)/jupyter lab chapters/01_reference.ipynb --ServerApp.root_dir=. $(LAB_FLAGS)
@@ -31,6 +31,10 @@ lint: .venv/ready
 
 notebooks: .venv/ready  ## run the notebooks again, and save their outputs
 	$(BIN)/python -m swiglu.course run
+
+site: .venv/ready  ## the chapters and docs as a static site: open build/site/index.html
+	rm -rf build/site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/site
 
 .venv/ready: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

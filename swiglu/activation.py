@@ -20,7 +20,7 @@ class Activation:
     Attributes:
         name: `"silu"` is g·σ(alpha·g). The others are `"gelu_tanh"`, `"gelu"` (with erf) and `"relu"`.
         alpha: The slope inside SiLU's sigmoid.
-        limit: If given, gate is first capped at `limit` and up is clamped to ±`limit`.
+        limit: If given, gate is first capped at `limit` and up is clamped to ± `limit`.
         up_offset: Added to up, after the clamp.
         approx: Take σ from the GPU's approximate tanh, which loses relative accuracy for negative gates.
     """

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-xla]  # one job each, as the two environments together outgrow a runner's disk
+        target: [lint, site, test, test-xla]  # one job each, as the two environments together outgrow a runner's disk
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
