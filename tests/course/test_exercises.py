@@ -3,6 +3,7 @@
 import runpy
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,11 @@ pytest.importorskip("triton")
 from swiglu.course import exercises, solution, solutions
 from swiglu.course.grading import grade
 
-IDS = [id for chapter in exercises.chapters() for id in exercises.of_chapter(chapter)]
-WRONG = [row for path in sorted(Path(__file__).parent.glob("wrong/ch*.py")) for row in runpy.run_path(path)["WRONG"]]
+ON_JAX = ("08", "09")
+CHAPTERS = [chapter for chapter in exercises.chapters() if chapter not in ON_JAX or find_spec("jax")]
+IDS = [id for chapter in CHAPTERS for id in exercises.of_chapter(chapter)]
+FILES = [path for chapter in CHAPTERS for path in Path(__file__).parent.glob(f"wrong/ch{chapter}.py")]
+WRONG = [row for path in FILES for row in runpy.run_path(path)["WRONG"]]
 
 
 @pytest.mark.parametrize("id", IDS)
@@ -30,7 +34,7 @@ def test_a_wrong_answer_is_rejected_in_the_expected_words(id, words, answer):
     assert verdict.status == "failed" and words and words in verdict.message, f"{verdict.status}: {verdict.message}"
 
 
-@pytest.mark.parametrize("chapter", exercises.chapters())
+@pytest.mark.parametrize("chapter", CHAPTERS)
 def test_every_exercise_has_a_solution_and_a_wrong_answer(chapter):
     ids = set(exercises.of_chapter(chapter))
     assert {path.stem.replace("_", ".") for path in solutions.FOLDERS[-1].glob(f"{chapter}_*.py")} == ids
@@ -38,7 +42,7 @@ def test_every_exercise_has_a_solution_and_a_wrong_answer(chapter):
 
 
 def test_only_the_chapters_on_jax_need_it():
-    ids = [id for id in IDS if id[:2] not in ("08", "09")]
+    ids = [id for id in IDS if id[:2] not in ON_JAX]
     script = f"""
 import importlib, pkgutil, sys
 sys.modules["jax"] = None
@@ -47,7 +51,7 @@ from swiglu.course import exercises, figures
 for id in {ids}:
     exercises.find(id), course.solution(id)
 for module in pkgutil.iter_modules(figures.__path__):
-    if module.name not in ("ch08", "ch09"):
+    if module.name[2:] not in {ON_JAX}:
         importlib.import_module(f"swiglu.course.figures.{{module.name}}")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
