@@ -12,7 +12,7 @@ from swiglu.flex.tensor import TINY, check_scale
 
 
 class DelayedScale(FixedDtypes):
-    """Turns actual scales into the next expected scale, without waiting for the device.
+    """Turns actual scales into the next expected scale, without waiting for the device::
 
         result = flex.swiglu(x, layout="gate_up", expected_scale=delayed.expected_scale)
         delayed.update(result.actual_scale)
