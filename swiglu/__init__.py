@@ -3,6 +3,7 @@
 from swiglu import flex, nn, reference
 from swiglu.activation import Activation
 from swiglu.functional import gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
+from swiglu.patching import patch, unpatch
 
 __all__ = [
     "Activation",
@@ -12,7 +13,9 @@ __all__ = [
     "mlp",
     "mlp_packed",
     "nn",
+    "patch",
     "reference",
     "swiglu",
     "swiglu_packed",
+    "unpatch",
 ]

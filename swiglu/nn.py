@@ -1,13 +1,18 @@
 """The gated MLP as a module."""
 
+from types import MethodType
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as _module
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils.checkpoint import checkpoint
 
 from swiglu import backends
 from swiglu.activation import Activation, resolve
-from swiglu.functional import gate_up, mlp, swiglu
+from swiglu.checks import is_dtensor, packed_output
+from swiglu.functional import gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
+from swiglu.layout import Layout
 
 
 class GatedMLP(nn.Module):
@@ -44,44 +49,78 @@ class GatedMLP(nn.Module):
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        if is_plain_linear(gate) and is_plain_linear(up) and is_plain_linear(down):
-            return mlp(
-                x,
-                gate.weight,
-                up.weight,
-                down.weight,
-                gate.bias,
-                up.bias,
-                down.bias,
-                activation=self.activation,
-                recompute=self.recompute,
-                backend=self.backend,
-            )
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self._through_modules, x, use_reentrant=False)
-        return self._through_modules(x)
-
-    def _through_modules(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_proj, self.up_proj
-        if is_plain_linear(gate) and is_plain_linear(up):
-            y = gate_up(x, gate.weight, up.weight, gate.bias, up.bias, activation=self.activation, backend=self.backend)
-        else:
-            g, u = gate(x), up(x)
-            dtype = torch.promote_types(g.dtype, u.dtype)  # an adapter may answer in float32 beside a 16-bit layer
-            y = swiglu(g.to(dtype), u.to(dtype), activation=self.activation, backend=self.backend)
-        return self.down_proj(y)
+        layers = self.gate_proj, self.up_proj, self.down_proj
+        return gated_mlp(x, *layers, None, self.activation, self.recompute, self.backend)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}, recompute={self.recompute}, backend={self.backend!r}"
 
 
-def is_plain_linear(layer: nn.Module) -> bool:
-    """Whether calling `layer` is exactly `F.linear` on its weight and bias, so that a kernel may stand in for it."""
-    return (
-        type(layer) is nn.Linear
-        and type(layer.weight) in (nn.Parameter, Tensor)
-        and "forward" not in layer.__dict__
-        and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
-        and not _module._has_any_global_hook()
-    )
+def gated_mlp(
+    x: Tensor,
+    gate: nn.Module,
+    up: nn.Module | None,
+    down: nn.Module,
+    layout: Layout | None,
+    activation: Activation,
+    recompute: bool,
+    backend: str | None,
+) -> Tensor:
+    """The MLP of these projections, fused as far as they now allow. With a layout, `gate` is the packed one."""
+    first, last = _gate_up_operands(gate, up), plain_linear(down)
+    if first and last:
+        w, w_up, b, b_up = first
+        options: dict[str, Any] = {"activation": activation, "recompute": recompute, "backend": backend}
+        if layout:
+            return mlp_packed(x, w, last[0], b, last[1], layout=layout, **options)
+        return mlp(x, w, w_up, last[0], b, b_up, last[1], **options)
+
+    def through_modules(x: Tensor) -> Tensor:
+        return down(_gated(x, gate, up, layout, activation, backend))
+
+    if recompute and torch.is_grad_enabled():
+        return checkpoint(through_modules, x, use_reentrant=False)
+    return through_modules(x)
+
+
+def _gated(
+    x: Tensor, gate: nn.Module, up: Any, layout: Layout | None, activation: Activation, backend: str | None
+) -> Tensor:
+    if first := _gate_up_operands(gate, up):
+        w, w_up, b, b_up = first
+        if layout:
+            return gate_up_packed(x, w, b, layout=layout, activation=activation, backend=backend)
+        return gate_up(x, w, w_up, b, b_up, activation=activation, backend=backend)
+    if layout:
+        packed_output(gate, h := gate(x))
+        return swiglu_packed(h, layout=layout, activation=activation, backend=backend)
+    g, u = gate(x), up(x)
+    if g.dtype != u.dtype:  # an adapter may answer in float32 beside a 16-bit layer
+        dtype = torch.promote_types(g.dtype, u.dtype)
+        g, u = g.to(dtype), u.to(dtype)
+    return swiglu(g, u, activation=activation, backend=backend)
+
+
+def _gate_up_operands(gate: nn.Module, up: nn.Module | None) -> tuple[Any, ...] | None:
+    first, second = plain_linear(gate), (None, None) if up is None else plain_linear(up)
+    return (first[0], second[0], first[1], second[1]) if first and second else None
+
+
+def plain_linear(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias, if calling `layer` is exactly `F.linear` on them, so that a kernel may stand in for it."""
+    if type(layer) is not nn.Linear or is_hooked(layer) or _has_any_global_hook() or not has_own_forward(layer):
+        return None
+    weight = layer.weight
+    return (weight, layer.bias) if type(weight) in (nn.Parameter, Tensor) or is_dtensor(weight) else None
+
+
+def has_own_forward(layer: nn.Module, slot: str = "forward") -> bool:
+    """Whether the instance has no such attribute but its class's `forward`, which unwrapping often leaves there."""
+    if slot not in layer.__dict__:
+        return True
+    method = layer.__dict__[slot]
+    return isinstance(method, MethodType) and method.__func__ is type(layer).forward and method.__self__ is layer
+
+
+def is_hooked(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)

@@ -1,6 +1,13 @@
-"""Reading a gated MLP out of someone else's module, and making sure of it."""
+"""Reading a gated MLP out of someone else's module, and making sure of it.
 
-from typing import NamedTuple
+Names prove little: a module may clamp, scale or normalise on the way. `read` settles that from the module's code alone,
+and `recognise` from what its weights compute. Whatever fails here raises ValueError, with the reason.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +15,11 @@ from torch import Tensor, nn
 
 from swiglu import reference
 from swiglu.activation import NAMES, Activation, resolve
-from swiglu.nn import GatedMLP, is_plain_linear
+from swiglu.checks import is_dtensor
+from swiglu.layout import Layout, pack, split
+from swiglu.nn import GatedMLP, plain_linear
+
+ACT_FNS = ("act_fn", "activation_fn")
 
 
 class Found(NamedTuple):
@@ -21,18 +32,18 @@ class Found(NamedTuple):
     activation: Activation
 
 
+def projections(packed: bool) -> tuple[str, ...]:
+    return ("gate_up_proj", "down_proj") if packed else ("gate_proj", "up_proj", "down_proj")
+
+
 @torch.no_grad()
 def recognise(mlp: nn.Module, activation: str | Activation | None = None) -> Found:
-    """The weights and activation of `mlp`. Raises ValueError, with the reason, unless they explain what it computes."""
-    names = ("gate_up_proj",) if hasattr(mlp, "gate_up_proj") else ("gate_proj", "up_proj")
-    *first, down = (_linear(mlp, name) for name in (*names, "down_proj"))
+    """The weights and activation of `mlp`, if they explain what it makes of a test input."""
     # A packed projection is read in Phi-3's order; the comparison below catches another.
-    parts = 2 // len(first)
-    w_gate, w_up = (w for layer in first for w in layer.weight.chunk(parts))
-    b_gate, b_up = (b for layer in first for b in ([None] * parts if layer.bias is None else layer.bias.chunk(parts)))
-    found = Found(w_gate, w_up, down.weight, b_gate, b_up, down.bias, resolve(activation or _activation(mlp)))
+    tensors = weights(mlp, "gate_up" if hasattr(mlp, "gate_up_proj") else None)
+    found = Found._make((*tensors, resolve(activation or _activation(mlp))))
 
-    # Names prove little: a module may clamp, scale or normalise on the way. Large inputs reach the clamps.
+    # Large inputs reach the clamps.
     x = torch.randn(2, 8, found.w_gate.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
     x = x.to(found.w_gate)
     x = x * (x.new_tensor([1, 16]) / F.linear(x, found.w_gate).float().std().clamp(min=1e-3).to(x))[:, None, None]
@@ -48,25 +59,114 @@ def recognise(mlp: nn.Module, activation: str | Activation | None = None) -> Fou
     return found
 
 
-def _linear(mlp: nn.Module, name: str) -> nn.Linear:
+def weights(mlp: nn.Module, layout: Layout | None) -> tuple[Any, ...]:
+    """The three weights and then the three biases, if all are here in full."""
+    *first, (w_down, b_down) = (_linear(mlp, name) for name in projections(layout is not None))
+    if layout:
+        ((w, b),) = first
+        first = list(zip(split(w, layout, 0), (None, None) if b is None else split(b, layout, 0), strict=True))
+    (w_gate, b_gate), (w_up, b_up) = first
+    return w_gate, w_up, w_down, b_gate, b_up, b_down
+
+
+def _linear(mlp: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
     layer = getattr(mlp, name, None)
     if layer is None:
         raise ValueError(
             f"{type(mlp).__name__} has no {name}: expected gate_proj and up_proj, or gate_up_proj, and down_proj"
         )
-    if not (isinstance(layer, nn.Linear) and is_plain_linear(layer)) or layer.weight.is_meta:
+    if not (tensors := plain_linear(layer)) or tensors[0].is_meta:
         raise ValueError(f"{name} is not a plain, loaded nn.Linear: merge its adapters and remove its hooks first")
-    return layer
+    if is_dtensor(tensors[0]):
+        raise ValueError(f"{name} is sharded")
+    return tensors
 
 
 def _activation(mlp: nn.Module) -> Activation:
     if isinstance(mlp, GatedMLP):
         return mlp.activation
-    gate = torch.linspace(-6, 6, 49, dtype=torch.float64, device="cpu")
-    for attribute in ("act_fn", "activation_fn"):
-        if callable(function := getattr(mlp, attribute, None)):
-            for name in NAMES:
-                want = reference.swiglu(gate, torch.ones_like(gate), activation=name)
-                if torch.allclose(function(gate.clone()), want, atol=1e-6):
-                    return resolve(name)
+    for attribute in ACT_FNS:
+        if callable(function := getattr(mlp, attribute, None)) and (activation := _named(function)):
+            return activation
     raise ValueError(f"{type(mlp).__name__} has no act_fn that is one of {NAMES}: pass activation=")
+
+
+def _named(act_fn: Callable[[Tensor], Tensor]) -> Activation | None:
+    return next((a for a in map(resolve, NAMES) if computes(lambda gate, up: act_fn(gate) * up, a)), None)
+
+
+def computes(function: Callable[[Tensor, Tensor], Tensor], activation: Activation) -> bool:
+    """Whether `function(gate, up)` is this activation, near zero and far beyond any clamp."""
+    sizes = torch.logspace(-2, 6, 81, dtype=torch.float64, device="cpu")
+    gate, up = torch.meshgrid(torch.cat([-sizes, sizes]), sizes.new_tensor([-1e6, -1.5, 0.5, 1e6]), indexing="ij")
+    got, want = function(gate.clone(), up.clone()), reference.swiglu(gate, up, activation=activation)
+    return got.shape == want.shape and torch.allclose(got / up, want / up, atol=1e-6)
+
+
+def read_experts(experts: Any) -> Activation:
+    """The activation of experts that gate as gpt-oss's do."""
+    if all(hasattr(experts, name) for name in ("_apply_gate", "alpha", "limit")):
+        activation = Activation("silu", experts.alpha, experts.limit, up_offset=1.0)
+        if computes(lambda gate, up: experts._apply_gate(pack(gate, up, "interleaved")), activation):
+            return activation
+    raise ValueError("of experts, only gpt-oss's unquantised ones are patched")
+
+
+class _Term:
+    """Stands in for a tensor, and spells out how it was made. It can do only what a gated MLP does, or else raises."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __mul__(self, other: "_Term") -> "_Term":
+        return _Term(" · ".join(sorted((self.text, other.text))))
+
+    def chunk(self, chunks: int, dim: int = 0) -> list["_Term"]:
+        return [_Term(f"{self.text}.chunk({chunks}, {dim})[{i}]") for i in range(chunks)]
+
+
+_HALF = "gate_up_proj(x).chunk(2, -1)[{}]".format
+_OPERANDS: dict[Layout | None, tuple[str, str]] = {
+    None: ("gate_proj(x)", "up_proj(x)"),
+    "gate_up": (_HALF(0), _HALF(1)),
+    "up_gate": (_HALF(1), _HALF(0)),
+}
+_FORMULAS = {
+    f"down_proj({act_fn}({gate}) · {up})": (layout, act_fn)
+    for layout, (gate, up) in _OPERANDS.items()
+    for act_fn in ACT_FNS
+}
+
+
+def read(mlp: nn.Module) -> tuple[Layout | None, str, Activation]:
+    """The layout, the name of the activation's module and the activation, if `mlp.forward` does nothing else.
+
+    No weight is touched and no hook runs, so the weights may be sharded, offloaded or not yet loaded.
+    """
+    formula, in_training = _formula(mlp, False), _formula(mlp, True)
+    if formula != in_training or formula not in _FORMULAS:
+        raise ValueError(f"it computes {formula}" if formula == in_training else f"training, it computes {in_training}")
+    layout, name = _FORMULAS[formula]
+    act_fn = mlp.get_submodule(name)
+    if act_fn.state_dict() or not (activation := _named(partial(type(act_fn).forward, act_fn))):
+        raise ValueError(f"its {name}, a {type(act_fn).__name__}, is none of {', '.join(NAMES)}")
+    return layout, name, activation
+
+
+def _formula(mlp: nn.Module, training: bool) -> str:
+    """What the class's `forward` makes of x, on a twin whose submodules only spell their names."""
+
+    def stand_in(name: str) -> Callable[[_Term], _Term]:
+        return lambda x: _Term(f"{name}({x.text})")
+
+    twin, forward = object.__new__(type(mlp)), type(mlp).forward
+    state = vars(mlp) | {"training": training, "_modules": {name: stand_in(name) for name in mlp._modules}}
+    vars(twin).update(state)
+    try:
+        formula = forward(twin, _Term("x")).text
+    except Exception:  # someone else's code, given something that is not a tensor
+        formula = None
+    kept_nothing = all(name in state and state[name] is value for name, value in vars(twin).items())
+    if formula is None or not kept_nothing or len(inspect.signature(forward).parameters) != 2:
+        raise ValueError("its forward is more than down_proj(act_fn(gate) · up), or is another library's kernel")
+    return formula

@@ -14,7 +14,7 @@ from swiglu.flex.functional import gate_up, quantize
 from swiglu.flex.state import FixedDtypes
 from swiglu.flex.tensor import FlexTensor
 from swiglu.layout import rows
-from swiglu.recognise import recognise
+from swiglu.recognise import Found, recognise
 
 E4M3 = torch.float8_e4m3fn
 ALIGNMENT = 16  # FP8 products want both sides of a weight to be multiples of this
@@ -68,7 +68,6 @@ class FlexMLP(FixedDtypes):
         self.delayed = (DelayedScale() if delayed is True else delayed).to(zeros.device) if delayed else None
 
     @classmethod
-    @torch.no_grad()
     def from_module(
         cls,
         mlp: nn.Module,
@@ -81,7 +80,11 @@ class FlexMLP(FixedDtypes):
 
         Raises ValueError unless it computes a gated MLP of plain `nn.Linear` layers, with `activation` if given.
         """
-        found = recognise(mlp, activation)
+        return cls._from_weights(recognise(mlp, activation), delayed, backend).train(mlp.training)
+
+    @classmethod
+    @torch.no_grad()
+    def _from_weights(cls, found: Found, delayed: bool | DelayedScale, backend: str | None) -> Self:
         (hidden, width), device = found.w_down.shape, found.w_down.device
         bias = any(b is not None for b in (found.b_gate, found.b_up, found.b_down))
         new = cls(hidden, width, bias, activation=found.activation, delayed=delayed, backend=backend, device=device)
@@ -94,7 +97,7 @@ class FlexMLP(FixedDtypes):
             for part, b in zip(parts, (found.b_gate, found.b_up, found.b_down), strict=True):
                 if b is not None:
                     part.copy_(b)
-        return new.train(mlp.training)
+        return new
 
     def forward(self, x: Tensor) -> Tensor:
         checks.tensor("x", x, checks.WIDE)

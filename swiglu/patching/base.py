@@ -1,0 +1,79 @@
+"""How a module is patched: it becomes an instance of a subclass of its own class, under the same name.
+
+A `forward` set on the instance would be simpler, but it stays bound to that instance, so `nn.DataParallel`'s replicas
+would all compute with the first device's weights.
+"""
+
+import functools
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from swiglu.activation import Activation
+from swiglu.layout import Layout
+from swiglu.nn import has_own_forward
+
+
+class Settings(NamedTuple):
+    layout: Layout | None
+    activation: Activation
+    backend: str | None
+    recompute: bool = False
+    act_fn: str = ""  # the name of the submodule that `activation` stands for
+    act_type: type | None = None
+    act_from_hub: bool = False  # `use_kernels=True` gives it another forward, which computes the same
+
+
+class Patched(nn.Module):
+    """Without its settings, a patched module does just what its original class does."""
+
+    swiglu: Settings | None = None
+
+    @classmethod
+    def install(cls, module: Any, settings: Settings) -> None:
+        if not isinstance(module, cls):
+            _change_class(module, _subclass(cls, type(module)))  # type: ignore[arg-type]
+        module.swiglu = settings
+
+    def uninstall(self) -> None:
+        vars(self).pop("swiglu", None)
+        # FSDP2 and parametrizations put a subclass of their own on top, which has to stay.
+        if origin := vars(type(self)).get("_origin"):
+            _change_class(self, origin[1])
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # pickle finds a class by its name, and this one is made on demand.
+        origin = vars(type(self)).get("_origin")
+        return (_blank, origin, self.__getstate__()) if origin else super().__reduce_ex__(protocol)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, (super().extra_repr(), self.swiglu and "patched by swiglu")))
+
+
+@functools.cache
+def _subclass(patched: type, original: type) -> type:
+    # FSDP's wrapping policies and accelerate's device maps go by the class's name.
+    return type(original.__name__, (patched, original), {"_origin": (patched, original)})
+
+
+def _blank(patched: type, original: type) -> Any:
+    return object.__new__(_subclass(patched, original))
+
+
+def _change_class(module: nn.Module, new: type[nn.Module]) -> None:
+    slot = _slot(module)
+    rebind = slot in vars(module) and runs_own_forward(module)
+    module.__class__ = new
+    if rebind:
+        vars(module)[slot] = MethodType(new.forward, module)
+
+
+def _slot(module: nn.Module) -> str:
+    """Where the innermost forward is kept. accelerate wraps it to move tensors between devices."""
+    return "_old_forward" if "_old_forward" in module.__dict__ else "forward"
+
+
+def runs_own_forward(module: nn.Module) -> bool:
+    """Whether a call reaches the `forward` of the module's class, through accelerate's wrapper or directly."""
+    return has_own_forward(module, _slot(module))

@@ -1,0 +1,1 @@
+"""`swiglu.patch` on tiny transformers models."""

@@ -1,0 +1,150 @@
+import copy
+import io
+
+import pytest
+import torch
+
+import swiglu
+
+from .harness import DEVICE, MLPS, assert_same_state, assert_same_step, error, ids, logits, ops, tiny, twins
+
+
+def pair(family="llama", dtype=torch.bfloat16, **options):
+    """A model in FP8, and its original."""
+    model, stock = twins(family, dtype, initializer_range=0.1, **options)
+    assert all(text.endswith(", in FP8") for text in swiglu.patch(model, fp8=True).patched.values())
+    return model, stock
+
+
+def devices(model):
+    return {p.device.type for name, p in model.named_parameters() if ".mlp." in name}
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "options"),
+    [
+        ("llama", torch.bfloat16, {"mlp_bias": True, "intermediate_size": 40}),
+        ("gemma", torch.float32, {}),
+        ("phi3", torch.float16, {}),
+    ],
+)
+def test_it_is_the_model_to_within_fp8s_error(family, dtype, options):
+    model, stock = pair(family, dtype, **options)
+    assert 1e-3 < error(logits(model), logits(stock)) < 0.1
+    assert ops(model, logits) == {"flex_rows", "flex_gate_up"}
+    assert devices(model) == {"cpu"} and (model.device.type, model.dtype) == (DEVICE, dtype)
+    assert model.generate(ids(), max_new_tokens=3, do_sample=False).shape == (2, 10)
+
+
+def test_a_checkpoint_holds_the_original_weights(tmp_path):
+    model, stock = pair()
+    assert_same_state(model, stock)
+    model.save_pretrained(tmp_path)
+    loaded = type(stock).from_pretrained(tmp_path).to(DEVICE)
+    assert_same_state(loaded, stock)
+    swiglu.patch(loaded, fp8=True)
+    assert torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize("undo", [swiglu.unpatch, swiglu.patch])
+def test_the_originals_come_back_and_can_be_trained(undo):
+    model, stock = twins()
+    parameters = list(model.parameters())
+    with torch.inference_mode():
+        swiglu.patch(model, fp8=True)
+        swiglu.patch(model, fp8=True)
+        undo(model)
+    assert devices(model) == {DEVICE}
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    model.load_state_dict(stock.state_dict())
+    assert_same_step(model, stock)
+    assert len(list(model.buffers())) == len(list(stock.buffers()))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_other_weights_quantises_them(assign):
+    (model, _), (other, other_stock) = pair(), pair()
+    model.load_state_dict(other_stock.state_dict(), assign=assign)
+    assert torch.equal(logits(model), logits(other))
+    assert devices(model) == {"cpu"}
+
+
+def saved_whole(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, saved_whole])
+def test_a_copy_is_in_fp8_and_independent(clone):
+    model, stock = pair()
+    twin, want = clone(model), logits(model)
+    assert torch.equal(logits(twin), want)
+    swiglu.unpatch(twin)
+    twin.load_state_dict(stock.state_dict())
+    assert torch.equal(logits(twin), logits(stock)) and torch.equal(logits(model), want)
+
+
+def test_moving_and_casting_the_model():
+    model = tiny(device="cpu", initializer_range=0.1)
+    stock = copy.deepcopy(model).to(DEVICE, torch.bfloat16)
+    swiglu.patch(model, fp8=True)
+    model.to(DEVICE, torch.bfloat16)
+    assert devices(model) == {"cpu"}
+    assert 1e-3 < error(logits(model), logits(stock)) < 0.1
+    swiglu.unpatch(model)
+    assert torch.equal(logits(model), logits(stock))
+
+
+@pytest.mark.gpu
+def test_the_mlps_take_half_the_gpu_memory():
+    model = tiny(dtype=torch.bfloat16, hidden_size=512, intermediate_size=2048)
+    before, mlps = torch.cuda.memory_allocated(), 2 * 3 * 512 * 2048 * 2
+    swiglu.patch(model, fp8=True)
+    assert before - torch.cuda.memory_allocated() > 0.49 * mlps
+
+
+def test_training_is_refused_even_if_only_the_mlps_weights_want_gradients():
+    model, _ = pair()
+    model.requires_grad_(False)
+    assert not model(ids()).logits.requires_grad
+    model.model.layers[1].mlp.requires_grad_()
+    with pytest.raises(RuntimeError, match="for inference"):
+        model(ids())
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_an_adapter_added_later_is_never_skipped(merge):
+    peft = pytest.importorskip("peft")
+    model, stock = pair(dtype=torch.float32)
+    config = {"r": 2, "target_modules": ["up_proj"], "init_lora_weights": False}
+    with pytest.warns(UserWarning, match="has left FP8"):
+        model = peft.get_peft_model(model, peft.LoraConfig(**config))
+    stock = peft.get_peft_model(stock, peft.LoraConfig(**config))
+    stock.load_state_dict(model.state_dict())
+    assert error(logits(model.merge_and_unload() if merge else model), logits(stock)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["down_proj", "act_fn"])
+def test_a_hook_added_later_is_never_skipped(name):
+    model, stock = pair(dtype=torch.float32, num_hidden_layers=1)
+    for each in (model, stock):
+        each.get_submodule(f"{MLPS[0]}.{name}").register_forward_hook(lambda module, args, output: 2 * output)
+    with pytest.warns(UserWarning, match="has left FP8"):
+        assert error(logits(model), logits(stock)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [({"hidden_size": 24}, "multiple of 16"), ({"device": "meta"}, "loaded"), ({"dtype": torch.float64}, "float64")],
+)
+def test_an_mlp_with_no_fp8_form_is_fused_as_it_is(options, why):
+    model = tiny(**options)
+    text = swiglu.patch(model, fp8=True).patched[MLPS[0]]
+    assert "not in FP8" in text and why in text
+    assert devices(model) == {options.get("device", DEVICE)}
+
+
+def test_it_compiles_whole():
+    torch.compiler.reset()
+    model, _ = pair(dtype=torch.float32)
+    assert error(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model)) < 1e-3
