@@ -43,7 +43,8 @@ def compile_ahead(plan: Plan, skip: Collection[str], device: str) -> None:
 
     Nothing is measured here, and whatever fails is left to fail again in the real run, which reports it.
     """
-    plan = {name: cases for name, cases in plan.items() if name not in ("first_call", "jax")}
+    # `model` has two cases, each a series of compilations, so other processes would only do them twice.
+    plan = {name: cases for name, cases in plan.items() if name not in ("first_call", "jax", "model")}
     # quack's kernels take longest and serve every shape, so they go first, and once.
     quack = [name for name in peers.installed(dict.fromkeys(("quack", "quack recompute"))) if name not in skip]
     jobs = [(suite, cases[0], [name], list(skip)) for suite, cases in plan.items() for name in quack]

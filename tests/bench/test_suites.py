@@ -36,7 +36,7 @@ def test_every_contender_passes_its_check_and_is_timed(suite, hidden, ops, layou
 def test_targets_name_real_contenders(monkeypatch):
     monkeypatch.setattr(peers, "find_spec", lambda package: True)
     for suite in SUITES.values():
-        cases = [Case(8, hidden, 8) for hidden in (0, 16) if suite.accepts(Case(8, hidden, 8))]
+        cases = filter(suite.accepts, [Case(8, 0, 8), Case(8, 16, 8), Case(32, 16, 8)])
         names = {OURS} | {name for case in cases for trial in suite.trials(case, "cpu") for name in trial.contenders}
         assert all({target.ours, *target.against} <= names for target in suite.targets)
 

@@ -1,0 +1,182 @@
+"""`swiglu.patch` in transformers' Llama layers: a training step, and decoding."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from importlib import import_module
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import swiglu
+from swiglu.bench import peers, timing
+from swiglu.bench.record import OURS, Case, Row
+from swiglu.bench.suite import Call, Suite, Trial, random
+from swiglu.bench.suites.flex_mlp import graphed
+from swiglu.bench.suites.mlp import RECOMPUTE
+from swiglu.bench.targets import Target
+
+LAYERS = 4
+CONTEXT = 2048  # the length of a training sequence, and of the cache when decoding
+MOST_DECODED = 16  # a case of more tokens is a training step
+STOCK, LIGER, FP8 = "stock", "Liger", f"{OURS} fp8"
+# Rounding errors grow from layer to layer. In FP8 each MLP adds about 6% of its own output.
+TOLERANCE, FP8_TOLERANCE = 0.05, 0.15
+
+
+def llama(case: Case, device: str) -> tuple[nn.ModuleList, nn.Module]:
+    """Decoder layers with random weights, and their rotary embedding. At Llama 3 8B's widths, they have its heads."""
+    transformers = import_module("transformers")
+    heads = max(1, case.hidden // 128)
+    config = transformers.LlamaConfig(
+        hidden_size=case.hidden,
+        intermediate_size=case.width,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=heads,
+        num_key_value_heads=heads if heads % 4 else heads // 4,
+        vocab_size=8,
+        initializer_range=case.hidden**-0.5,
+    )
+    with torch.device(device):
+        model = transformers.AutoModel.from_config(config, dtype=getattr(torch, case.dtype), attn_implementation="sdpa")
+    return model.layers, model.rotary_emb
+
+
+def variant(layers: nn.ModuleList, name: str) -> nn.ModuleList:
+    """The layers as one contender runs them. All but FP8 read the very same weights."""
+    layers = copy.deepcopy(layers, {} if name == FP8 else {id(p): p for p in layers.parameters()})
+    if name == LIGER:
+        forward = import_module("liger_kernel.transformers.swiglu").LigerSwiGLUMLP.forward
+        for mlp in (layer.get_submodule("mlp") for layer in layers):
+            mlp.forward = MethodType(forward, mlp)  # as Liger's own patch does, which would also change the class
+    elif name != STOCK:
+        report = swiglu.patch(layers, recompute=name == RECOMPUTE, fp8=name == FP8)
+        if report.left or "not in FP8" in str(report):
+            raise ValueError(report)
+    return layers
+
+
+class Cache:
+    """Keys and values for a context that never grows: each new token takes the last place."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.keys, self.values = keys, values
+        self.last = torch.tensor([keys.shape[2] - 1], device=keys.device)
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self.keys.index_copy_(2, self.last, key), self.values.index_copy_(2, self.last, value)
+
+
+def call_layer(layer: nn.Module, x: Tensor, rope: Any, past: Cache | None = None) -> Tensor:
+    return layer(x, None, None, past, position_embeddings=rope)  # the cache's keyword varies with the version
+
+
+def training(case: Case, device: str) -> Iterator[Trial]:
+    stock, rotary = llama(case, device)
+    batch = next(n for n in range(-(-case.tokens // CONTEXT), case.tokens + 1) if case.tokens % n == 0)
+    x = random(case, device, batch, case.tokens // batch, case.hidden).requires_grad_()
+    dy, rope = torch.randn_like(x), rotary(x, torch.arange(x.shape[1], device=device)[None])
+    layers = cache(partial(variant, stock))
+
+    def forward(name: str, call: peers.Function) -> Tensor:
+        y = x
+        for layer in layers(name):
+            y = call(layer, y, rope)
+        return y
+
+    def backward(y: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(y, (x, *stock.parameters()), dy)
+
+    def step(name: str, call: peers.Function) -> tuple[Tensor, Tensor]:
+        y = forward(name, call)
+        return y.detach(), backward(y)[0]
+
+    @cache
+    def expected() -> tuple[Tensor, Tensor]:
+        y = first = x[:1].detach().float().requires_grad_()
+        for layer in copy.deepcopy(stock).float().requires_grad_(False):
+            y = call_layer(layer, y, rope)
+        return y.detach(), torch.autograd.grad(y, first, dy[:1].float())[0]
+
+    def trial(op: str, calls: dict[str, peers.Function]) -> Trial:
+        def memory(name: str) -> timing.Memory:
+            return timing.step_memory(partial(forward, name, calls[name]), backward)
+
+        steps: dict[str, Call] = {name: partial(step, name, call) for name, call in peers.installed(calls).items()}
+        return Trial(op, steps, expected, slice(1), memory=memory, tolerance=TOLERANCE)
+
+    yield trial("step", dict.fromkeys((OURS, RECOMPUTE, STOCK, LIGER), call_layer))
+    compiled = dict.fromkeys((OURS, STOCK), peers.compiled(call_layer))
+    yield trial("step, compiled", compiled | {LIGER: torch.compile(call_layer, dynamic=False)})  # may break its graph
+
+
+def decoding(case: Case, device: str) -> Iterator[Trial]:
+    stock, rotary = llama(case, device)
+    config: Any = rotary.config
+    x = random(case, device, case.tokens, 1, case.hidden)
+    rope = rotary(x, torch.tensor([[CONTEXT - 1]], device=device))
+    shape = case.tokens, config.num_key_value_heads, CONTEXT, config.head_dim
+    pasts = [Cache(random(case, device, *shape), random(case, device, *shape)) for _ in stock]
+    layers = cache(partial(variant, stock))
+
+    @torch.no_grad()
+    def decode(name: str, call: peers.Function, count: int) -> Tensor:
+        y = x
+        for layer, past in zip(layers(name), pasts[:count], strict=False):
+            y = call(layer, y, rope, past)
+        return y
+
+    @torch.no_grad()
+    def expected(count: int) -> Tensor:
+        y = x.float()
+        for layer, past in zip(stock, pasts[:count], strict=False):
+            wide = Cache(past.keys.float(), past.values.float())
+            y = call_layer(copy.deepcopy(layer).float(), y, rope, wide)
+        return y
+
+    def trial(op: str, names: tuple[str, ...], call: peers.Function, count: int, wrap: Callable[[Any], Any]) -> Trial:
+        calls = {name: wrap(partial(decode, name, call, count)) for name in names}
+        return Trial(op, peers.installed(calls), partial(expected, count), tolerance=FP8_TOLERANCE)
+
+    names = OURS, FP8, STOCK
+    yield trial("decode", (*names, LIGER), call_layer, LAYERS, partial)
+    capture = graphed if device == "cuda" else partial
+    yield trial("layer in a graph", (*names, LIGER), call_layer, 1, capture)
+    yield trial("layer in a graph, compiled", names, peers.compiled(call_layer), 1, capture)
+
+
+def trials(case: Case, device: str) -> Iterator[Trial]:
+    if case.layout == "separate":  # as Llama's weights are
+        yield from (decoding if case.tokens <= MOST_DECODED else training)(case, device)
+
+
+def in_graph(row: Row) -> bool:
+    return row.op.startswith("layer")
+
+
+def is_step(row: Row) -> bool:
+    return row.op.startswith("step")
+
+
+SUITE = Suite(
+    name="model",
+    title="In a Llama",
+    about=f"`swiglu.patch` on {LAYERS} of transformers' Llama decoder layers, with random weights and no embedding, "
+    f"head or optimiser. All are wall times. `step` is forward and backward on sequences of {CONTEXT} tokens; its "
+    "output and its input's gradient are checked on the first of them. `decode` is one new token through all layers, "
+    f"after a context of {CONTEXT}, and `layer in a graph` is the same through one layer, replayed as a CUDA graph. "
+    "`compiled` is regional: `torch.compile` of one decoder layer, which all layers reuse. `Liger` has only Liger's "
+    "SwiGLU patch, and is allowed graph breaks.",
+    cases=[Case(8192, 4096, 14336), Case(1, 4096, 14336)],
+    trials=trials,
+    timer=partial(timing.wall_times, seconds=0.12, rounds=12),
+    targets=[
+        Target("The training step: faster than with Liger's patch", (LIGER,), where=is_step),
+        Target("The training step: a lower peak of memory than Liger's", (LIGER,), metric="peak", where=is_step),
+        Target("The training step: faster than stock", (STOCK,), where=is_step),
+        Target("Decoding: faster than stock", (STOCK,), where=lambda row: not is_step(row)),
+        Target("Decoding in FP8: 1.25× stock, per layer in a CUDA graph", (STOCK,), 1 / 1.25, where=in_graph, ours=FP8),
+    ],
+)

@@ -1,0 +1,30 @@
+"""The `model` suite, on tiny CPU tensors."""
+
+import pytest
+
+from swiglu import mlp
+from swiglu.bench.record import OURS, Case
+from swiglu.bench.suites import model
+
+pytestmark = pytest.mark.usefixtures("pretend_gpu")
+pytest.importorskip("transformers")
+
+
+def measure(tokens):
+    (rows,) = model.SUITE.measure([Case(tokens, 64, 224)], (), "cpu")
+    return rows
+
+
+@pytest.mark.parametrize(("tokens", "count", "variant"), [(45, 2, model.RECOMPUTE), (2, 3, model.FP8)])
+def test_every_contender_passes_its_check_and_is_timed(tokens, count, variant, monkeypatch):
+    monkeypatch.setattr(model, "CONTEXT", 32)
+    rows = measure(tokens)
+    assert [row.problems for row in rows] == [{}] * count
+    assert all(row.times.keys() >= {OURS, model.STOCK} for row in rows) and variant in rows[0].times
+
+
+@pytest.mark.parametrize("tokens", [45, 2])
+def test_a_wrong_mlp_fails_the_check(tokens, monkeypatch):
+    monkeypatch.setattr(model, "CONTEXT", 32)
+    monkeypatch.setattr("swiglu.nn.mlp", lambda *args, **options: 0.6 * mlp(*args, **options))
+    assert all("relative error" in row.problems[OURS] for row in measure(tokens))
