@@ -2,14 +2,18 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib import metadata
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from swiglu.activation import Activation
+
+CUTE_NEEDS = {"nvidia-cutlass-dsl": "4.7.1", "apache-tvm-ffi": "0.1.11", "triton": "3.5"}
 
 
 class Kernels(Protocol):
@@ -63,6 +67,27 @@ def _triton_preferred(device: torch.device) -> bool:
     )
 
 
+@functools.cache
+def _cute_refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    if not _is_nvidia(device) or torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an NVIDIA GPU of compute capability 8.0 or newer, and has no interpreter"
+    if dtype == torch.float64:
+        return "its kernels compute in float32"
+    # Other libraries bring older versions along, which must leave `backend=None` working.
+    for package, least in CUTE_NEEDS.items():
+        found = next(iter(metadata.distributions(name=package)), None)
+        if found is None or TorchVersion(found.version) < least:
+            return f"it needs {package} {least} or newer, which has wheels for Linux: pip install '{package}>={least}'"
+    from cuda.bindings import driver
+
+    return None if driver.cuDriverGetVersion()[1] >= 12090 else "it needs a driver for CUDA 12.9 or newer"
+
+
+def _cute_preferred(device: torch.device) -> bool:
+    # Only Hopper has been measured, and its products run nowhere else.
+    return _is_nvidia(device) and torch.cuda.get_device_capability(device)[0] == 9
+
+
 def _pallas_refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type not in ("xla", "cpu"):
         return "it takes XLA tensors, or CPU tensors to interpret. Its GPU kernels are in swiglu.jax"
@@ -79,6 +104,7 @@ def _is_nvidia(device: torch.device) -> bool:
 
 # Fastest first.
 BACKENDS = {
+    "cute": Backend("swiglu.kernels.cute.backend", _cute_refusal, _cute_preferred),
     "triton": Backend("swiglu.kernels.triton.backend", _triton_refusal, _triton_preferred),
     "torch": Backend("swiglu.kernels.torch", lambda device, dtype: None, lambda device: True),
     # On request only, since it has not run on a TPU.
@@ -92,17 +118,39 @@ def check(name: str | None) -> None:
 
 
 @functools.cache
-def default(device: torch.device, dtype: torch.dtype) -> str:
-    """The back end that `backend=None` stands for."""
-    return next(name for name, row in BACKENDS.items() if row.preferred(device) and not row.refusal(device, dtype))
+def defaults(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The back ends that `backend=None` may take, fastest first."""
+    return [name for name, row in BACKENDS.items() if row.preferred(device) and not row.refusal(device, dtype)]
 
 
-def load(name: str | None, x: Tensor) -> Kernels:
-    """The named back end, or the default one, for tensors like `x`."""
+def _offering(function: str, name: str | None, x: Tensor) -> Iterator[Kernels]:
     check(name)
-    device, dtype = x.device, x.dtype
     # Meta tensors have shapes and no values, so there is no work to hand over.
-    row = BACKENDS["torch" if device.type == "meta" else name or default(device, dtype)]
-    if reason := row.refusal(device, dtype):
-        raise RuntimeError(f"backend={name!r} cannot run {dtype} tensors on {device}: {reason}")
-    return cast(Kernels, importlib.import_module(row.module))
+    for each in ["torch"] if x.is_meta else [name] if name else defaults(x.device, x.dtype):
+        if name and (reason := BACKENDS[each].refusal(x.device, x.dtype)):
+            raise RuntimeError(f"backend={name!r} cannot run {x.dtype} tensors on {x.device}: {reason}")
+        if hasattr(kernels := importlib.import_module(BACKENDS[each].module), function):
+            yield cast(Kernels, kernels)
+
+
+def launcher(function: str, name: str | None, x: Tensor, *options: object) -> Callable[..., object]:
+    """`function(*options)` of the named back end, or of the fastest that has it, for tensors like `x`."""
+    for kernels in _offering(function, name, x):
+        return getattr(kernels, function)(*options)
+    raise RuntimeError(f"backend={name!r} has no {function} kernel: use 'triton', 'torch' or None")
+
+
+def product(function: str, name: str | None, x: Tensor, *options: object) -> Callable[..., bool]:
+    """The launcher of a fused product, which returns False if it has left the work to cuBLAS.
+
+    Left to choose, each back end declines the shapes at which a later one is faster, or cuBLAS is.
+    """
+    launchers = [getattr(kernels, function)(*options, name is None) for kernels in _offering(function, name, x)]
+
+    def launch(*tensors: Tensor | None) -> bool:
+        for each in launchers:  # noqa: SIM110, since any() of a generator costs a third of a microsecond
+            if each(*tensors):
+                return True
+        return False
+
+    return launch

@@ -34,12 +34,9 @@ def _operator(name: str, tensors: str) -> Operator:
     def prepare(x: Tensor, *args: Any) -> Run:
         activation: Activation
         *_, activation, layout, backend, dtype, saturate, zero_rest = args
-        kernels = backends.load(backend, x)
-        if not hasattr(kernels, name):
-            raise RuntimeError(f"backend={backend!r} has no flexpoint kernels: use 'triton', 'torch' or None")
+        launch = backends.launcher(name, backend, x, layout, activation, Format(dtype, saturate, zero_rest))
         if backend != "torch" and (dtype in FP8 or x.dtype in FP8):
             require_fp8(x.device)
-        launch = getattr(kernels, name)(layout, activation, Format(dtype, saturate, zero_rest))
 
         def run(*tensors: Tensor | None) -> None:
             launch(*tensors)

@@ -59,12 +59,11 @@ def _allocate_backward(d_out: Tensor, h: Tensor, h_up: Tensor | None, w_down: Te
 
 def backward_launcher(like: Tensor, activation: Activation, layout: str | None, backend: str | None) -> Run:
     """A launcher that writes the last three of `(d_out, w_down, h, h_up, dh, dh_up, y)`. dh may be h, and y None."""
-    kernels = backends.load(backend, like)
-    elementwise = kernels.backward(layout, activation)
-    fused = kernels.down_backward(layout, activation, backend is None) if hasattr(kernels, "down_backward") else None
+    elementwise = backends.launcher("backward", backend, like, layout, activation)
+    fused = backends.product("down_backward", backend, like, layout, activation)
 
     def launch(d_out: Tensor, w_down: Tensor, h: Tensor, h_up: Any, dh: Tensor, dh_up: Any, y: Tensor | None) -> None:
-        if not (fused and fused(d_out, w_down, h, h_up, dh, dh_up, y)):
+        if not fused(d_out, w_down, h, h_up, dh, dh_up, y):
             dy = _new_y(h, w_down) if y is None else y  # each element of y will take the place of its gradient
             torch.mm(matrix(d_out), matrix(w_down), out=rows(dy))
             elementwise(dy, h, h_up, dh, dh_up, y)

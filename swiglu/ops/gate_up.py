@@ -11,6 +11,7 @@ from torch import Tensor
 
 from swiglu import backends
 from swiglu.activation import Activation
+from swiglu.layout import rows
 from swiglu.ops import elementwise
 from swiglu.ops.operator import Operator, Run, Tensors, allocator, present, scatter
 from swiglu.ops.products import add_product, linear_gradients, linear_into
@@ -44,10 +45,9 @@ def prepare(
 ) -> Run:
     y_shape, h_shape = _shapes(x, w, layout)
     new_y = allocator(lambda x: x.new_empty(y_shape), x)
-    kernels = backends.load(backend, x)
-    activate = kernels.forward(layout, activation)
-    # Left to choose, a back end declines the shapes at which cuBLAS and its elementwise kernel are faster.
-    fused = kernels.gate_up(layout, activation, may_decline=backend is None) if hasattr(kernels, "gate_up") else None
+    activate = backends.launcher("forward", backend, x, layout, activation)
+    fused = backends.product("gate_up", backend, x, layout, activation)
+    contiguous = x.is_contiguous()
 
     def new_h(x: Tensor) -> tuple[Tensor, Tensor | None]:
         return x.new_empty(h_shape), None if layout else x.new_empty(h_shape)
@@ -55,7 +55,8 @@ def prepare(
     def run(x: Tensor, w: Tensor, w_up: Any, b: Tensor | None, b_up: Tensor | None) -> list[Tensor]:
         y = new_y(x)
         h, h_up = (None, None) if keep == DROP else new_h(x)
-        if not (fused and fused(x, w, w_up, b, b_up, y, h, h_up)):
+        x = x if contiguous else rows(x)  # a copy, if the leading dimensions cannot be merged
+        if not fused(x, w, w_up, b, b_up, y, h, h_up):
             if h is None:
                 h, h_up = new_h(x)
             linear_into(h, x, w, b)

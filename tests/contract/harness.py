@@ -105,8 +105,8 @@ KINDS = ("swiglu", "gate_up", "mlp", "recompute")
 elementwise_ops, product_ops, all_ops = ops("swiglu"), ops(*KINDS[1:]), ops(*KINDS)
 some_ops = ops(*KINDS, layouts=(None, "interleaved"))  # for what does not depend on the order of the halves
 # Pallas takes no CUDA tensors, which exempts it from CUDA graphs and 2³¹ elements. tests/pallas runs its GPU kernels.
-_no_pallas = BACKENDS["pallas"].refusal(torch.device(DEVICE), torch.float32)
-_names = [name for name in BACKENDS if not (name == "pallas" and _no_pallas)]
+# CuTe takes only CUDA tensors. Without a GPU, tests/cute compiles its kernels.
+_names = [name for name, row in BACKENDS.items() if not row.refusal(torch.device(DEVICE), torch.float32)]
 # On a GPU, None is a case of its own: it chooses between kernels by shape.
 backends = pytest.mark.parametrize("backend", [*_names, *([None] if DEVICE == "cuda" else [])])
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])

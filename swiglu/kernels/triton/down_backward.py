@@ -15,10 +15,10 @@ from swiglu.activation import Activation
 from swiglu.kernels.triton import tiles
 from swiglu.kernels.triton.activation import constant, gated_backward
 from swiglu.kernels.triton.epilogue import halves
-from swiglu.kernels.triton.gate_up_tma import addressable, descriptor
+from swiglu.kernels.triton.gate_up_tma import descriptor
 from swiglu.kernels.triton.launch import Launcher, Plan, gpu
 from swiglu.kernels.triton.tiles import tile_corner
-from swiglu.layout import rows
+from swiglu.layout import addressable, rows
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -30,10 +30,10 @@ from swiglu.kernels.triton.flex import (
     starts_early,
 )
 from swiglu.kernels.triton.gate_up_pointers import alignment, pointer_product
-from swiglu.kernels.triton.gate_up_tma import addressable, both_weights, descriptor, tma_product
+from swiglu.kernels.triton.gate_up_tma import both_weights, descriptor, tma_product
 from swiglu.kernels.triton.launch import Launcher, Plan, gpu
 from swiglu.kernels.triton.tiles import tile_corner
-from swiglu.layout import rows
+from swiglu.layout import addressable, rows
 
 # Hopper's FP8 tensor cores truncate their running sum, and the loss grows with the run. Over 4096 terms it is 0.13%
 # with weights of both signs, as trained ones have, and up to 7% if every term has one sign.

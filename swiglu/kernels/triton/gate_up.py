@@ -10,9 +10,9 @@ from swiglu.activation import Activation
 from swiglu.kernels.triton import tiles
 from swiglu.kernels.triton.activation import constant
 from swiglu.kernels.triton.gate_up_pointers import alignment, swiglu_gate_up_pointers
-from swiglu.kernels.triton.gate_up_tma import addressable, describe, swiglu_gate_up_tma
+from swiglu.kernels.triton.gate_up_tma import describe, swiglu_gate_up_tma
 from swiglu.kernels.triton.launch import Launcher, Plan, gpu
-from swiglu.layout import rows
+from swiglu.layout import addressable, rows
 
 
 def gate_up(layout: str | None, activation: Activation, may_decline: bool) -> Callable[..., bool]:
@@ -26,7 +26,7 @@ def gate_up(layout: str | None, activation: Activation, may_decline: bool) -> Ca
         distance = (-1 if layout == "up_gate" else 1) if w_up is None else w_up.data_ptr() - w.data_ptr()
         order = (distance > 0) - (distance < 0) if abs(distance) < 2**40 else 0
         tf32 = x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return launcher(order, tf32)(x if x.is_contiguous() else rows(x), w, w_up, *rest)
+        return launcher(order, tf32)(x, w, w_up, *rest)
 
     return launch
 

@@ -70,13 +70,6 @@ def tma_product(
     return gate, up
 
 
-def addressable(matrix: Tensor) -> bool:
-    """TMA wants contiguous rows that start on 16-byte boundaries."""
-    step = matrix.stride(0) * matrix.element_size()
-    aligned = matrix.data_ptr() % 16 == 0 and step % 16 == 0
-    return aligned and matrix.stride(1) == 1 and 0 < step < 2**40
-
-
 def descriptor(t: Tensor, block_rows: int, block_columns: int, spread: int = 1) -> TensorDescriptor:
     """For `t` with one row a token. `spread=2` takes in the elements between those of an interleaved view."""
     t = rows(t)

@@ -13,7 +13,7 @@ from torch import _C
 from triton import knobs
 
 from swiglu.kernels.triton import interpreter
-from swiglu.layout import split
+from swiglu.layout import split_pairs
 
 INTERPRETED: bool = knobs.runtime.interpret
 
@@ -91,8 +91,4 @@ class Launcher:
         return True
 
     def _views(self, tensors: Sequence[Any]) -> list[Any]:
-        views = list(tensors)
-        for i, dim in self.pairs.items():
-            if self.layout and tensors[i] is not None:
-                views[i : i + 2] = split(tensors[i], self.layout, dim)
-        return views
+        return split_pairs(tensors, self.layout, self.pairs)
