@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_OPERATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {  # with the number of operands that each reads
+OPERATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {  # with the number of operands that each reads
     "add": (2, torch.add),
     "sub": (2, torch.sub),
     "mul": (2, torch.mul),
@@ -85,11 +85,11 @@ def _execute(statement: str, sizes: dict[str, int], values: dict[str, Tensor]) -
         values[target] = torch.stack(torch.broadcast_tensors(*words), 1).view(torch.int32).flatten()
         return
     parts = re.fullmatch(r"(\w+)((?:\.(?:rn|approx|ftz))*)\.(f32|b32|b16|b?f16(?:x2)?)\s+([^{]+)", statement)
-    if not parts or not (parts[1] == "mov" or (parts[1] in _OPERATIONS and parts[3] not in ("b32", "b16"))):
-        raise ValueError(f"the course's interpreter runs only mov, {', '.join(_OPERATIONS)}, on floats in registers")
+    if not parts or not (parts[1] == "mov" or (parts[1] in OPERATIONS and parts[3] not in ("b32", "b16"))):
+        raise ValueError(f"the course's interpreter runs only mov, {', '.join(OPERATIONS)}, on floats in registers")
     name, modifiers, kind, listed = parts.groups()
     target, *sources = (operand.strip() for operand in listed.split(","))
-    bits, (count, operation) = 16 if kind.endswith("16") else 32, _OPERATIONS.get(name, (1, torch.clone))
+    bits, (count, operation) = 16 if kind.endswith("16") else 32, OPERATIONS.get(name, (1, torch.clone))
     if len(sources) != count:
         raise ValueError(f"{name} takes a result and {count} more, but has {len(sources)}")
     if target not in sizes:

@@ -104,7 +104,7 @@ class Kernel(Function):
             raise Wrong(f"Right, but it takes {len(trace.launches)} launches. Allowed: {self.launches}.")
         if self.write_once:
             for name in outputs:
-                _check_written_once(trace, name)
+                check_written_once(trace, name)
         if self.traffic is not None:
             self._check_traffic(trace, inputs, outputs, self.traffic)
         super()._grade_cost(trace, inputs)
@@ -171,7 +171,7 @@ class Kernel(Function):
                     raise Wrong(f"{found.message}\nIt is right in the interpreter, which runs one program at a time.")
 
 
-def _check_written_once(trace: Trace, name: str) -> None:
+def check_written_once(trace: Trace, name: str) -> None:
     tensor = trace[name]
     repeats = np.argwhere(tensor.counts("store") > 1)
     if len(repeats) and not any(access.kind == "atomic" for access in tensor.accesses):

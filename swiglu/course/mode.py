@@ -47,6 +47,12 @@ def is_cute(value: Any) -> bool:
     return inspect.isfunction(function) and hasattr(function, "_dsl_cls")
 
 
+def is_cute_kernel(value: Any) -> bool:
+    """Whether `value` came from `cute.kernel`, and not from `cute.jit`."""
+    wrapper = inspect.isfunction(value) and is_cute(value)
+    return wrapper and inspect.getclosurevars(value).nonlocals.get("executor_name") == "_kernel_helper"
+
+
 def setup(*, fp8: bool = False) -> torch.device:
     """Run kernels on the GPU if there is one, and in Triton's interpreter if not. Returns the device for tensors.
 

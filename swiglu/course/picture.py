@@ -65,7 +65,7 @@ def draw(trace: Trace, names: tuple[str, ...], only: tuple[int, ...] | None, cou
         keys = [Patch(facecolor=c, edgecolor=style.GREY, label=text) for k, (c, text) in _SPECIAL.items() if k in shown]
         if keys:
             figure.legend(handles=keys, loc="outside upper right", ncols=2)
-        style.caption(figure, "Traced in the interpreter." + " Labels are program ids." * (not counts))
+        style.caption(figure, f"{trace.origin}." + f" Labels are {trace.labels}." * (not counts))
     pyplot.close(figure)  # or a notebook shows it twice
     return figure
 

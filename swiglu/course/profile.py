@@ -25,20 +25,22 @@ def profile(
     build: Callable[..., timing.Contenders],
     *,
     shapes: Sequence[Shape],
-    tiny: Shape,
+    tiny: Shape | None,
     sources: Sequence[object] = (),
     unchecked: Collection[str] | bool = (),
     wall: bool = False,
+    able: bool = True,
 ) -> "Profile":
     """Check and time the contenders that `build(**shape, device=...)` returns, at each shape.
 
     Args:
         name: The record is `records/NAME.json`.
         build: Returns {name: function of no arguments}. The others must agree with the first.
-        tiny: A shape that a CPU can manage, for the dry run.
+        tiny: A shape that a CPU can manage, for the dry run. With None, the dry run builds nothing.
         sources: Code that the result depends on, beyond the notebook's functions and kernels that `build` names.
         unchecked: Contenders that compute something else, such as a copy. True stands for all.
         wall: Measure wall time a call in a loop. The default is device time with a cold L2.
+        able: False where this machine's GPU cannot run the contenders, so that the record is shown.
     """
 
     def measure() -> list[dict]:
@@ -49,12 +51,13 @@ def profile(
         return [_row(*parts) for parts in zip(shapes, times, (problems for _, problems in prepared), strict=True)]
 
     def rehearse() -> list[dict]:
-        right, problems = _checked(build(**tiny, device="cpu"), unchecked)
+        right, problems = _checked(build(**(tiny or {}), device="cpu"), unchecked)
         placeholders = {name: timing.Quantiles.of([100.0 + index]) for index, name in enumerate(right)}
         return [_row(shape, placeholders, problems) for shape in shapes]
 
     settings = {"shapes": list(shapes), "timer": "wall" if wall else "device"}
-    return announced(records.obtain(name, [build, *sources], settings, measure, rehearse), wall)
+    outcome = records.obtain(name, [build, *sources], settings, measure, None if tiny is None else rehearse, able)
+    return announced(outcome, wall)
 
 
 def announced(outcome: records.Outcome, wall: bool, has_record: bool = True) -> "Profile":

@@ -1,14 +1,19 @@
 """Pickling what a notebook defines, kernels and tensors included, for another process or another device."""
 
+import ast
+import inspect
 import io
 import linecache
 import marshal
 import pickle
+import textwrap
 import types
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
+
+from swiglu.course import listing, mode
 
 
 def dumps(value: Any, *, device: str = "cpu", data: bool = True) -> bytes:
@@ -40,6 +45,8 @@ class _Pickler(cloudpickle.Pickler):
         if kind is types.CodeType:
             self.sources[value.co_filename] = linecache.getlines(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file name
+        elif kind is types.FunctionType and value.__module__ == "__main__" and mode.is_cute(value):
+            return _cute, (function := listing.unwrap(value), mode.is_cute_kernel(value), _header_globals(function))
         elif kind is torch.device and value.type == "cuda":  # what course.setup() returned
             return torch.device, (self.device,)
         elif kind is torch.UntypedStorage:
@@ -85,6 +92,21 @@ def _tensor(kind: type, layout: tuple, elements: Any, requires_grad: bool) -> to
     if kind is torch.nn.Parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
+
+
+def _header_globals(function: Any) -> dict[str, Any]:
+    """Only the globals that a body names travel with it, but CuTe DSL evaluates the lines above the body again."""
+    tree: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    nodes = [node for part in (tree.args, *tree.decorator_list) for node in ast.walk(part)]
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    return {name: value for name, value in function.__globals__.items() if name in names}
+
+
+def _cute(function: Any, is_kernel: bool, header_globals: dict[str, Any]) -> Any:
+    from cutlass import cute
+
+    function.__globals__.update(header_globals)
+    return (cute.kernel if is_kernel else cute.jit)(function)
 
 
 def _custom_op(name: str, function: Any, schema: str) -> Any:

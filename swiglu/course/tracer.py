@@ -27,7 +27,12 @@ def trace(function: Callable, /, *args: Any, **kwargs: Any) -> Trace:
     """Call `function(*args, **kwargs)` in the interpreter, and report the memory that it touches.
 
     Raises `OutOfBounds` before an access outside a tensor happens. On a GPU the call gets CPU copies of the tensors.
+    A `@cute.jit` function is compiled, and its PTX is simulated.
     """
+    if mode.is_cute(function):
+        from swiglu.course.cute import tracer
+
+        return tracer.trace(function, *args, **kwargs)
     if mode.is_kernel(function):
         raise TypeError("trace needs a function that launches the kernel, such as `lambda x, y: kernel[(4,)](x, y)`")
     return worker.interpreted(_trace, function, args, kwargs)

@@ -1,7 +1,7 @@
 """What a trace found: the launches and torch operations, and each tensor's accesses."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -79,6 +79,9 @@ class Trace:
     result: Any
     steps: list[Step]
     tensors: dict[str, TensorTraffic]
+    _: KW_ONLY
+    origin: str = "Traced in the interpreter"  # these two are for a picture's caption
+    labels: str = "program ids"
 
     def __getitem__(self, name: str) -> TensorTraffic:
         if name not in self.tensors:

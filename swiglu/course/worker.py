@@ -39,11 +39,17 @@ def compiling(function: Callable, *args: Any) -> Any:
     return _call(function, args, True) if mode.interpreting() else function(*args)
 
 
+def isolated(function: Callable, *args: Any, seconds: float) -> Any:
+    """`function(*args)` in a new process that can use the GPU, and whose crash or hang leaves this one unharmed."""
+    request = _request(function, args, True)
+    with contextlib.closing(_Worker({})) as worker:
+        return _outcome(worker, worker.ask(request, seconds))
+
+
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, settings: dict[str, str]) -> None:
         self.connection, theirs = Pipe()
         self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115 - lives as long as the process
-        settings = {"TRITON_INTERPRET": "0" if mode.interpreting() else "1", "CUDA_VISIBLE_DEVICES": ""}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", f"from swiglu.course.worker import _serve; _serve({theirs.fileno()})"],
@@ -55,12 +61,12 @@ class _Worker:
                 start_new_session=True,  # interrupting a cell is for this process to handle
             )
 
-    def ask(self, request: bytes) -> bytes:
+    def ask(self, request: bytes, seconds: float) -> bytes:
         self.log.truncate(0)
         try:
             self.connection.send_bytes(request)
-            if not self.connection.poll(SECONDS):
-                raise WorkerError(f"the worker process gave no answer in {SECONDS} s, and was stopped")
+            if not self.connection.poll(seconds):
+                raise WorkerError(f"the worker process gave no answer in {seconds:g} s, and was stopped")
             return self.connection.recv_bytes()
         except (EOFError, OSError):
             raise WorkerError(f"the worker process died with status {self.process.wait()}\n{self.said()}") from None
@@ -70,6 +76,13 @@ class _Worker:
         self.log.seek(0)
         lines = self.log.read().splitlines()
         return "\n".join([line[line.index("error:") :] for line in lines if "error:" in line][:1] or lines[-5:])
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # its whole session, so that no compiler is left running
+        self.process.wait()
+        self.connection.close()
+        self.log.close()
 
 
 _worker: _Worker | None = None
@@ -81,32 +94,36 @@ def stop() -> None:
     """End the worker. The next request starts another."""
     global _worker
     if _worker:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(_worker.process.pid, signal.SIGKILL)  # its whole session, so that no compiler is left running
-        _worker.process.wait()
-        _worker.connection.close()
-        _worker.log.close()
+        _worker.close()
         _worker = None
 
 
 def _call(function: Callable, args: tuple, data: bool) -> Any:
     global _worker
-    try:
-        request = shipping.dumps((function, args), data=data)
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        raise WorkerError(f"your code uses a global that cannot be sent to the worker process: {error}") from error
+    request = _request(function, args, data)
     with _lock:
         if _worker is None or _worker.process.poll() is not None:
             stop()
-            _worker = _Worker()
+            _worker = _Worker({"TRITON_INTERPRET": "0" if mode.interpreting() else "1", "CUDA_VISIBLE_DEVICES": ""})
         try:
-            reply = _worker.ask(request)
+            reply = _worker.ask(request, SECONDS)
         except BaseException:  # an interrupt too: the late answer must not be taken for the next request's
             stop()
             raise
-        printed, failure, result = shipping.loads(reply)
-        if failure and (said := _worker.said()).startswith("error:"):
-            failure.add_note(said)
+        return _outcome(_worker, reply)
+
+
+def _request(function: Callable, args: tuple, data: bool) -> bytes:
+    try:
+        return shipping.dumps((function, args), data=data)
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise WorkerError(f"your code uses a global that cannot be sent to the worker process: {error}") from error
+
+
+def _outcome(worker: _Worker, reply: bytes) -> Any:
+    printed, failure, result = shipping.loads(reply)
+    if failure and (said := worker.said()).startswith("error:"):
+        failure.add_note(said)
     print(printed, end="")
     if failure:
         raise failure

@@ -1,10 +1,9 @@
 """Compiling a `@cute.jit` launcher for a named GPU, which need not be present."""
 
-import contextlib
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ import cutlass
 import torch
 from cutlass import cute
 
-from swiglu.course import errors
+from swiglu.course import errors, stubs
 from swiglu.course.compiler import GPUS, CompileError, CompileReport
 from swiglu.course.cute import internals
 
@@ -22,7 +21,9 @@ _TYPES |= {torch.int32: cutlass.Int32, torch.int64: cutlass.Int64}
 
 @dataclass(frozen=True, repr=False)
 class CuteReport(CompileReport):
-    """A `CompileReport` of a CuTe kernel. A size in `grid` is None where it is known only at run time."""
+    """A `CompileReport` of a CuTe kernel. A size in `grid` or `block` is None if it is known only at run time."""
+
+    block: tuple[int, ...]
 
     @property
     def barriers(self) -> list[str]:
@@ -44,30 +45,34 @@ def fake(value: Any) -> Any:
     return cute.runtime.make_fake_tensor(_TYPES[value.dtype], tuple(value.shape), value.stride(), assumed_align=aligned)
 
 
-@contextlib.contextmanager
-def explained(launcher: Callable, gpu: str) -> Iterator[None]:
-    """Turn whatever compiling raises into a `CompileError` with the reader's lines, and without colours or paths."""
+def build(launcher: Callable, args: Sequence[Any], kwargs: dict[str, Any], gpu: str) -> Any:
+    """`cute.compile`, keeping the PTX and the machine code."""
+    capability = GPUS[gpu][0]
     try:
-        yield
-    except CompileError:
-        raise
+        with tempfile.TemporaryDirectory() as folder:
+            options = (
+                f"--gpu-arch sm_{capability}{'a' * (capability >= 90)} --keep-ptx --keep-cubin --dump-dir {folder}"
+            )
+            return cute.compile(launcher, *args, options=options, **kwargs)
     except Exception as error:
-        name = getattr(launcher, "__name__", type(launcher).__name__)
-        lines = [f"{name} does not compile for {gpu}.", internals.message(error), *errors.where(error)]
+        if stubs.is_stub(error):
+            raise
+        lines = [f"It does not compile for {gpu}.", internals.message(error), *errors.where(error)]
         raise CompileError("\n".join(lines)) from None
 
 
 def compile_report(launcher: Callable, /, *args: Any, gpu: str = "H100", **kwargs: Any) -> CuteReport:
     """Compile a launcher of one kernel. Torch tensors go through `fake`, and all other arguments as they are."""
-    capability = GPUS[gpu][0]
-    arch = f"sm_{capability}{'a' * (capability >= 90)}"
-    args, kwargs = tuple(map(fake, args)), {name: fake(value) for name, value in kwargs.items()}
-    with tempfile.TemporaryDirectory() as folder, internals.launches() as launches, explained(launcher, gpu):
-        options = f"--gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
-        compiled = cute.compile(launcher, *args, options=options, **kwargs)
+    with internals.launches() as launches:
+        compiled = build(launcher, list(map(fake, args)), {name: fake(value) for name, value in kwargs.items()}, gpu)
     if len(launches) != 1:
-        raise CompileError(f"The function must launch one kernel, with `kernel(...).launch(...)`, not {len(launches)}.")
-    (launch,) = launches
-    warps = math.ceil(math.prod(size or 1 for size in launch.block) / 32)
+        raise CompileError(f"It must launch one kernel, with `kernel(...).launch(...)`, but launches {len(launches)}.")
+    name, grid, block, _ = launches[0]
+    threads = math.prod(size or 1 for size in block)
+    if 0 in grid + block or threads > 1024 or any((size or 1) > 65535 for size in grid[1:]):
+        raise CompileError(
+            f"No GPU launches a grid of {grid} with blocks of {block}. No size may be 0, a block has at most 1024 "
+            "threads, and a grid's last two sizes are at most 65,535."
+        )
     shared = internals.shared_bytes(compiled)
-    return CuteReport(launch.name, gpu, launch.grid, warps, shared, compiled.__ptx__, compiled.__cubin__)
+    return CuteReport(name, gpu, grid, math.ceil(threads / 32), shared, compiled.__ptx__, compiled.__cubin__, block)

@@ -3,16 +3,28 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 from unittest import mock
 
+from cutlass._mlir import ir
 from cutlass.cutlass_dsl.cutlass import KernelLauncher
 
 
-@dataclass(frozen=True)
-class Launch:
+@contextlib.contextmanager
+def scratchpad() -> Iterator[None]:
+    """Work with layouts outside a `@cute.jit` function. One made here can be used again in a later block."""
+    module = _module()
+    with module.context, ir.Location.unknown(), ir.InsertionPoint(module.body):
+        yield
+
+
+@cache
+def _module() -> Any:
+    return ir.Module.create(ir.Location.unknown(ir.Context()))
+
+
+class Launch(NamedTuple):
     """A call of `kernel(...).launch(...)`. A size that is known only at run time is None."""
 
     name: str
@@ -60,5 +72,7 @@ def shared_bytes(compiled: Any) -> int:
 def message(error: Exception) -> str:
     """What went wrong, without the colours, file names and excerpts that the DSL adds."""
     own = getattr(error, "message", None) if hasattr(error, "suggestion") else None
+    if own and "ICE" in own:  # an internal compiler error, of which only the cause says anything
+        own = str(getattr(error, "cause", None) or own)
     text = re.sub(r"\x1b\[[0-9;]*m|Operation creation failed:\s*|error: unknown: ", "", own or str(error))
     return " ".join(text.split())[:600] if own else f"{type(error).__name__}: {text.strip()[:600]}"
