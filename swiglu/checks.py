@@ -46,7 +46,18 @@ def gate_up_packed(
     backends.check(backend)
 
 
-def down(w_down: Tensor, b_down: Tensor | None, w: Tensor, layout: str | None) -> None:
+def mlp(*args: Any) -> None:
+    """Takes what `gate_up` does, with `w_down` and `b_down` after the other tensors."""
+    gate_up(*args[:5], *args[7:])
+    _down(args[5], args[6], args[1], None)
+
+
+def mlp_packed(*args: Any) -> None:
+    gate_up_packed(*args[:5], *args[7:])
+    _down(args[5], args[6], args[1], args[7])
+
+
+def _down(w_down: Tensor, b_down: Tensor | None, w: Tensor, layout: str | None) -> None:
     """The last projection fits the first, which is already checked."""
     name, width = ("w", w.shape[0] // 2) if layout else ("w_gate", w.shape[0])
     _alike("w_down", w_down, name, w)
@@ -55,6 +66,21 @@ def down(w_down: Tensor, b_down: Tensor | None, w: Tensor, layout: str | None) -
             f"{name} has shape {tuple(w.shape)} but w_down has shape {tuple(w_down.shape)}: expected [out, {width}]"
         )
     _bias("b_down", b_down, "w_down", w_down)
+
+
+def packed_output(layer: Any, h: Tensor) -> None:
+    """A layer that packs gate and up as two halves has not answered with one rank's slice of them."""
+    w: Any = getattr(layer, "weight", None)
+    if is_dtensor(w) and h.shape[-1] != w.shape[0] and type(w.placements[-1]).__name__ == "Shard":
+        raise ValueError(
+            f"gate_up_proj returned one rank's {h.shape[-1]} of its {w.shape[0]} columns, which parts gates from their "
+            "ups. Gather its output, as ColwiseParallel(output_layouts=Replicate()) does"
+        )
+
+
+def is_dtensor(x: object) -> bool:
+    """Without importing `torch.distributed.tensor`, which is slow, and missing from some builds of torch."""
+    return type(x).__name__ == "DTensor"
 
 
 def _floating(name: str, x: Tensor) -> None:
@@ -66,13 +92,18 @@ def _floating(name: str, x: Tensor) -> None:
         raise TypeError(f"{name} must be a dense tensor, but is sparse or nested")
 
 
-def _alike(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
-    """`x` has the dtype and device of `other`, which is already checked."""
+def _alike(name: str, x: Any, other_name: str, other: Any) -> None:
+    """`x` has the dtype, device and mesh of `other`, which is already checked."""
     _floating(name, x)
     if x.dtype is not other.dtype:
         raise TypeError(f"{other_name} is {other.dtype} but {name} is {x.dtype}")
     if x.device != other.device:
         raise ValueError(f"{other_name} is on {other.device} but {name} is on {x.device}")
+    if is_dtensor(x) != is_dtensor(other):
+        sharded, plain = (name, other_name) if is_dtensor(x) else (other_name, name)
+        raise TypeError(f"{sharded} is a DTensor but {plain} is not: wrap it with DTensor.from_local")
+    if is_dtensor(x) and x.device_mesh != other.device_mesh:
+        raise ValueError(f"{other_name} is on {other.device_mesh} but {name} is on {x.device_mesh}")
 
 
 def _twin(name: str, x: Tensor, other_name: str, other: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The public functions. Each checks its arguments and calls an operator."""
+"""The public functions. Each checks its arguments and calls an operator, on each rank's shards if given DTensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swiglu import checks
-from swiglu.activation import Activation
+from swiglu.activation import Activation, resolve
 from swiglu.layout import Layout
 from swiglu.ops import down, elementwise
 from swiglu.ops import gate_up as gate_up_op
 from swiglu.ops import recompute as recompute_op
-from swiglu.ops.operator import Tensors, needs_grad
+from swiglu.ops.operator import Prepared, Run, Tensors, needs_grad
 from swiglu.ops.products import matrix
+
+Options = tuple[str | None, str | None]  # layout and back end
 
 
 def swiglu(gate: Tensor, up: Tensor, *, activation: str | Activation = "silu", backend: str | None = None) -> Tensor:
@@ -23,8 +25,10 @@ def swiglu(gate: Tensor, up: Tensor, *, activation: str | Activation = "silu", b
     Args:
         gate, up: Tensors of one shape, dtype and device, with any strides.
         activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
-        backend: `"torch"`, `"triton"`, or None for the fastest that suits the tensors.
+        backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that suits the tensors.
     """
+    if type(gate) is not Tensor and checks.is_dtensor(gate):
+        return _on_shards((gate, up), activation, (None, backend), checks.swiglu)
     return elementwise.forward((gate, up), activation, (None, backend), checks.swiglu)
 
 
@@ -37,6 +41,8 @@ def swiglu_packed(
         layout: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even indices. It has no default,
             because a wrong guess gives plausible garbage.
     """
+    if type(x) is not Tensor and checks.is_dtensor(x):
+        return _on_shards((x, None), activation, (layout, backend), checks.swiglu_packed)
     return elementwise.forward((x, None), activation, (layout, backend), checks.swiglu_packed)
 
 
@@ -89,7 +95,7 @@ def mlp(
         recompute: Save only `x`, and work in chunks. The step does eleven products' work in place of nine.
     """
     tensors = _autocast(x, w_gate, w_up, b_gate, b_up, w_down, b_down)
-    return _mlp(tensors, activation, None, recompute, backend, checks.gate_up)
+    return _any_mlp(tensors, activation, (None, backend), recompute, checks.mlp)
 
 
 def mlp_packed(
@@ -106,7 +112,7 @@ def mlp_packed(
 ) -> Tensor:
     """`mlp` for one gate-up weight and bias, packed as for `gate_up_packed`."""
     tensors = _autocast(x, w, None, b, None, w_down, b_down)
-    return _mlp(tensors, activation, layout, recompute, backend, checks.gate_up_packed)
+    return _any_mlp(tensors, activation, (layout, backend), recompute, checks.mlp_packed)
 
 
 def _autocast(*tensors: Any) -> tuple[Any, ...]:
@@ -127,24 +133,53 @@ def _autocast(*tensors: Any) -> tuple[Any, ...]:
 def _gate_up(
     tensors: Tensors, activation: str | Activation, layout: str | None, backend: str | None, check: Callable[..., None]
 ) -> Tensor:
+    if type(tensors[0]) is not Tensor and checks.is_dtensor(tensors[0]):
+        return _on_shards(tensors, activation, (layout, backend), check)
     keep = gate_up_op.SAVE if needs_grad(tensors) else gate_up_op.DROP
     return gate_up_op.forward(tensors, activation, (layout, backend, keep), check)[0]
 
 
-def _mlp(
-    tensors: tuple[Any, ...],
-    activation: str | Activation,
-    layout: str | None,
-    recompute: bool,
-    backend: str | None,
-    check: Callable[..., None],
+def _any_mlp(
+    tensors: Tensors, activation: str | Activation, options: Options, recompute: bool, check: Callable[..., None]
 ) -> Tensor:
-    first, (w_down, b_down), options = tensors[:5], tensors[5:], (layout, backend)
-    check(*first, *options)
-    checks.down(w_down, b_down, first[1], layout)
+    if not recompute and (run := _inference.find(tensors, activation, options, check)):
+        return run(*tensors)
+    if checks.is_dtensor(tensors[0]):
+        return _on_shards(tensors, activation, options, check, recompute)
     if recompute:
-        return recompute_op.forward(tensors, activation, options)
+        return recompute_op.forward(tensors, activation, options, check)
+    check(*tensors, *options)
+    return _mlp(tensors, activation, *options)
+
+
+def _mlp(tensors: Any, activation: str | Activation, layout: str | None, backend: str | None) -> Tensor:
+    first, (w_down, b_down), options = tensors[:5], tensors[5:], (layout, backend)
     if not needs_grad(first):  # then y is all that a backward could need, and it is half the size of h
         return F.linear(gate_up_op.forward(first, activation, (*options, gate_up_op.DROP))[0], matrix(w_down), b_down)
     y, *h = gate_up_op.forward(first, activation, (*options, gate_up_op.PASS_ON))
     return down.forward((y.detach(), h[0], None if layout else h[1], w_down, b_down), activation, options)
+
+
+def _prepare_inference(*args: Any) -> Run:
+    """`_mlp` without gradients, checked once for each signature: eager decoding waits for the host, not the GPU."""
+    x, w, w_up, b, b_up, _, _, activation, layout, backend = args
+    first = gate_up_op.prepare(x, w, w_up, b, b_up, activation, layout, backend, gate_up_op.DROP)
+    return lambda x, w, w_up, b, b_up, w_down, b_down: F.linear(first(x, w, w_up, b, b_up)[0], matrix(w_down), b_down)
+
+
+_inference = Prepared(_prepare_inference)
+
+
+def _on_shards(
+    tensors: Tensors,
+    activation: str | Activation,
+    options: Options,
+    check: Callable[..., None],
+    recompute: bool = False,
+) -> Tensor:
+    """DTensors are checked whole, so that every rank raises, and before any collective."""
+    from swiglu import distributed
+
+    check(*tensors, *options)
+    a = resolve(activation)
+    return distributed.on_shards(tensors, (a.name, a.alpha, a.limit, a.up_offset, a.approx), *options, recompute)

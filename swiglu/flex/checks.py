@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swiglu.checks import is_dtensor
 from swiglu.flex.tensor import FP8, FlexTensor, check_scale
 from swiglu.ops.operator import needs_grad
 
@@ -17,6 +18,8 @@ def tensor(name: str, t: Any, dtypes: tuple[torch.dtype, ...], device: torch.dev
     if not isinstance(t, Tensor) or t.dtype not in dtypes or t.layout is not torch.strided:
         found = f"{t.dtype}, {t.layout}" if isinstance(t, Tensor) else f"a {type(t).__name__}"
         raise TypeError(f"{name} must be a dense tensor of one of {dtypes}, but is {found}")
+    if is_dtensor(t):
+        raise TypeError(f"swiglu.flex works on one device, but {name} is a DTensor: pass {name}.to_local()")
     if device is not None and t.device != device:
         raise ValueError(f"x is on {device} but {name} is on {t.device}")
     if needs_grad((t,)):
