@@ -97,19 +97,19 @@ def divide(layout: Any, tile: tuple[int, int]) -> None:
 
 def thread_values(tile: tuple[int, int], tv: Any) -> None:
     """A thread-value layout, and the tile that it shares out."""
-    threads = sizes(tv)[0]
-    owners = {index: (place % threads, place // threads) for place, index in enumerate(offsets(tv))}
+    threads, indices = sizes(tv)[0], offsets(tv)
+    owners = {index: place % threads for place, index in enumerate(indices)}
 
-    def cell(index: int) -> Cell:
-        thread, value = owners[index]
-        return f"T{thread}\nV{value}", TINTS[(thread + thread // 4) % 4]
+    def numbered(index: int) -> Cell:
+        return index, TINTS[(owners[index] + owners[index] // 4) % 4]
 
+    by_thread = [list(map(numbered, indices[first : first + threads])) for first in range(0, len(indices), threads)]
     panels = [
-        (f"Thread down, value across\n{tv}", _table(tv, lambda index: (index, cell(index)[1]))),
-        ("The tile's indices", _table(cute.make_layout(tile), lambda index: (index, cell(index)[1]))),
-        ("Who holds each element", _table(cute.make_layout(tile), cell)),
+        (f"{tv}\na column for each thread", by_thread),
+        ("\nThe tile's indices", _table(cute.make_layout(tile), numbered)),
+        ("\nWho holds each", _table(cute.make_layout(tile), lambda index: (f"T{owners[index]}", numbered(index)[1]))),
     ]
-    _side_by_side(panels, "T is the thread, and V the number of the value in that thread", gap=0.8)
+    _side_by_side(panels, "T is the thread", gap=0.8)
 
 
 def overhang(shape: tuple[int, int], tile: tuple[int, int]) -> None:
