@@ -1,0 +1,33 @@
+from swiglu.course.solutions import Edit
+
+WRONG = [
+    ("13.1", "do not average", Edit("step / (rest + mlps / 1.2)", "0.4 + 0.6 * 1.2")),
+    ("13.1", "not 20% less", Edit("mlps / 1.2", "mlps * 0.8")),
+    ("13.1", "the MLPs' speed-up", Edit("step / (step - activation)", "mlps / (mlps - activation)")),
+    ("13.1", "do not shrink", Edit("mlps / (step / 1.5 - rest)", "1.5")),
+    ("13.2", "bias is dropped", Edit(", gate.bias, up.bias, down.bias", "")),
+    ("13.2", "subclass of nn.Linear", Edit("type(layer) is nn.Linear", "isinstance(layer, nn.Linear)")),
+    ("13.2", "hook never ran", Edit(" and not layer._forward_hooks", "")),
+    ("13.2", "an adapter on down_proj", Edit(" and plain(down)", "")),
+    ("13.2", "should use swiglu.mlp", Edit("if plain(gate)", "if False")),
+    ("13.2", "can still be fused", Edit("swiglu.swiglu(gate(x), up(x))", "mlp.act_fn(gate(x)) * up(x)")),
+    (
+        "13.3",
+        "all gates or all ups",
+        lambda w, w_down, rank, ranks: (w.chunk(ranks)[rank], w_down.chunk(ranks, 1)[rank]),
+    ),
+    ("13.3", "w_down has shape", Edit("ranks, dim=1", "ranks")),
+    ("13.4", "factor of beta", Edit("dz * beta", "dz")),
+    ("13.4", "cancels", Edit("(1 - t * t)", "4 * (1 - t * t)")),
+    ("13.4", "another factor of gate", Edit("(dz * gate)", "dz")),
+    ("13.4", "d_beta has shape", Edit(".sum(0)", "")),
+    ("13.5", "both twos", Edit("up / 2", "up / 4")),
+    ("13.5", "extreme ups", Edit("2 * tl.sigmoid(up / 2) - 1", "(tl.exp(up / 2) - 1) / (tl.exp(up / 2) + 1)")),
+    ("13.5", "stride is ignored", Edit("rows * up_stride", "rows * width")),
+    ("13.5", "it reads beta", Edit("beta_ptr + cols, cols < width", "beta_ptr + cols + 0 * rows, inside")),
+    ("13.6", "factor of beta", Edit("dz * beta", "dz")),
+    ("13.6", "d_beta", Edit("sums_ptr + tl.program_id(0) * width + cols", "sums_ptr + cols")),
+    ("13.6", "other=", Edit(", other=0.0", "")),
+    ("13.6", "gradient of a sum", Edit("dy.stride())", "(dy.shape[1], 1))")),
+    ("13.6", "behind autograd's back", Edit("        return y", "        ctx.gate = gate\n        return y")),
+]
