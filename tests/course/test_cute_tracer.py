@@ -150,7 +150,7 @@ def test_a_verdict_says_when_values_were_not_checked(monkeypatch):
     verdict = grade(replace(exercises.find("10.5"), simulate=False), answer())
     assert verdict and "values were NOT checked" in verdict.message
     verdict = grade(exercises.find("10.5"), answer("    left =", "    cute.arch.sync_threads()\n    left ="))
-    assert "values were NOT checked" in verdict.message and "does not handle bar" in verdict.message
+    assert verdict.status == "failed" and "does not handle bar" in verdict.message
 
 
 def test_a_blank_in_a_kernel_is_not_attempted():

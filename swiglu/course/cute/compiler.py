@@ -57,7 +57,9 @@ def build(launcher: Callable, args: Sequence[Any], kwargs: dict[str, Any], gpu: 
     except Exception as error:
         if stubs.is_stub(error):
             raise
-        lines = [f"It does not compile for {gpu}.", internals.message(error), *errors.where(error)]
+        # The DSL makes a function of each branch and loop, so a frame's name would mean nothing to the reader.
+        where = [f"  at: {line.partition(': ')[2]}" for line in errors.where(error)[-1:]]
+        lines = [f"It does not compile for {gpu}.", internals.message(error), *where]
         raise CompileError("\n".join(lines)) from None
 
 

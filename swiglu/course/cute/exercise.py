@@ -43,23 +43,21 @@ class CuteKernel(Function):
         launcher = attempt(lambda: self.build(answer), self.seconds)
         if not mode.is_cute(launcher) or mode.is_cute_kernel(launcher):
             raise Wrong("Pass the `@cute.jit` function that launches the kernel, without calling it.")
-        gap = self._simulate(launcher) if self.simulate else "its threads cooperate"
-        simulated = not gap
-        checks = [] if simulated else [(f'Case "{name}"', Compiled(case)) for name, case in self.cases.items()]
+        if self.simulate:
+            self._grade_cases(launcher)
+        checks = [] if self.simulate else [(f'Case "{name}"', Compiled(case)) for name, case in self.cases.items()]
         for title, limits in checks + ([("Compiled case", self.compiled)] if self.compiled else []):
-            self._grade_compiled(launcher, title, limits, "Right, but on" if simulated else "On")
+            self._grade_compiled(launcher, title, limits)
         if ran := self._has_gpu():
             try:
                 worker.isolated(self.grade_on_gpu, answer, seconds=GPU_SECONDS)
             except worker.WorkerError as error:
                 raise Wrong(f"On the GPU, {error}. A kernel that never ends is usually waiting at a barrier.") from None
         Exercise.grade(self, answer)
-        cases = f"{len(self.cases)} case{'s' * (len(self.cases) > 1)}"
-        if not simulated and not ran:
-            gpu = "a Hopper GPU" if self.hopper else "a GPU"
-            return [f"it compiles for H100, but its values were NOT checked. That needs {gpu}, because {gap}"]
-        done = [f"{cases} simulated on the CPU"] * simulated + ["compiled for H100"]
-        return [*done, "run on the GPU" if ran else "not run on a GPU"]
+        if not self.simulate and not ran:
+            return [f"it compiles for H100, but its values were NOT checked. That needs a {'Hopper ' * self.hopper}GPU"]
+        simulated = [f"{len(self.cases)} case{'s' * (len(self.cases) > 1)} simulated on the CPU"] * self.simulate
+        return [*simulated, "compiled for H100", "run on the GPU" if ran else "not run on a GPU"]
 
     def _has_gpu(self) -> bool:
         usable = mode.has_gpu() and records.has_gpu()
@@ -81,19 +79,10 @@ class CuteKernel(Function):
             except CompileError as error:
                 raise Wrong(str(error)) from None
             except Unsupported as gap:
-                return gap
+                advice = "This exercise needs no `cute.printf`, shared memory or shuffle."
+                raise Wrong(f"It cannot be checked, because {gap}. {advice}") from None
 
-        if isinstance(result := attempt(explained, self.seconds), Unsupported):
-            raise result
-        return result
-
-    def _simulate(self, launcher: Callable) -> str | None:
-        """Grade the cases, or say why they cannot be simulated."""
-        try:
-            self._grade_cases(launcher)
-        except Unsupported as gap:
-            return str(gap)
-        return None
+        return attempt(explained, self.seconds)
 
     def _trace(self, answer: Any, inputs: Named) -> Trace:
         tensors = self._with_outputs(inputs)
@@ -116,13 +105,13 @@ class CuteKernel(Function):
             check_written_once(trace, name)
         super()._grade_cost(trace, inputs)
 
-    def _grade_compiled(self, launcher: Callable, title: str, limits: Compiled, opening: str) -> None:
+    def _grade_compiled(self, launcher: Callable, title: str, limits: Compiled) -> None:
         inputs = self._build(limits.case)
         tensors = self._with_outputs(inputs).values()
         with in_case(title, inputs):
             report = self._attempt(lambda: compiler.compile_report(launcher, *tensors, gpu=limits.gpu))
             if fault := limits.fault(report):
-                raise Wrong(f"{opening} the {limits.gpu} {fault}\n\n{report}")
+                raise Wrong(f"{'Right, but on' if self.simulate else 'On'} the {limits.gpu} {fault}\n\n{report}")
 
     def grade_on_gpu(self, answer: Any) -> None:
         launcher = self.build(answer)

@@ -155,12 +155,12 @@ def efficient(trace: CuteTrace, *inputs: Tensor, store_bits: int = 128, spare: i
     for name, tensor in trace.tensors.items():
         if tensor.loaded > tensor.bytes:
             raise Wrong(f"Right, but it reads {name} {tensor.loaded / tensor.bytes:.3g} times over.")
-    for kind, least in (("load", 128), ("store", store_bits)):
+    for kind, least, hint in (("load", 128, advice), ("store", store_bits, "One `.store()` writes a whole vector.")):
         narrow = {bits: size for bits, size in trace.widths(kind).items() if bits < least}
         if sum(narrow.values()) > spare:
             raise Wrong(
                 f"Right, but it {kind}s {sum(narrow.values()):,} bytes in pieces of {max(narrow)} bits, and could move "
-                f"{least}. {advice}"
+                f"{least}. {hint}"
             )
     if inputs[0].shape[-1] % 128 == 0 and trace.sector_use < 1:
         raise Wrong(
