@@ -22,8 +22,8 @@ def halves(dim):
     return _StridedShard(dim, split_factor=2)
 
 
-def inputs_of(op, leading=(4, 4), width=16, bias=True, device="cpu"):
-    return [t.to(device) for t in op.inputs(leading, width, 12, torch.float32, bias)]
+def inputs_of(op, leading=(4, 4), width=16, bias=True):
+    return op.inputs(leading, width, 12, torch.float32, bias)
 
 
 def shard_of(t, mesh, placements):

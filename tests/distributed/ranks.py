@@ -57,7 +57,7 @@ class Ranks:
 
 def _serve(rank, folder, pipe):
     # Also on a machine with a GPU these are CPU processes, and interpret Triton.
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", TRITON_INTERPRET="1")
+    os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", TRITON_INTERPRET="1")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=WORLD)
     while True:
