@@ -6,6 +6,7 @@ and `recognise` from what its weights compute. Whatever fails here raises ValueE
 
 import inspect
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -155,18 +156,21 @@ def read(mlp: nn.Module) -> tuple[Layout | None, str, Activation]:
 
 def _formula(mlp: nn.Module, training: bool) -> str:
     """What the class's `forward` makes of x, on a twin whose submodules only spell their names."""
+    calls: list[str] = []
 
-    def stand_in(name: str) -> Callable[[_Term], _Term]:
-        return lambda x: _Term(f"{name}({x.text})")
+    def call(name: str, x: _Term) -> _Term:
+        calls.append(name)
+        return _Term(f"{name}({x.text})")
 
     twin, forward = object.__new__(type(mlp)), type(mlp).forward
-    state = vars(mlp) | {"training": training, "_modules": {name: stand_in(name) for name in mlp._modules}}
-    vars(twin).update(state)
+    state = vars(mlp) | {"training": training, "_modules": {name: partial(call, name) for name in mlp._modules}}
+    vars(twin).update({name: copy(value) if type(value) in (list, dict) else value for name, value in state.items()})
     try:
         formula = forward(twin, _Term("x")).text
+        # Whatever it keeps, or calls on the side, would be lost too.
+        pure = vars(twin) == state and all(f"{name}(" in formula for name in calls) and len(set(calls)) == len(calls)
     except Exception:  # someone else's code, given something that is not a tensor
-        formula = None
-    kept_nothing = all(name in state and state[name] is value for name, value in vars(twin).items())
-    if formula is None or not kept_nothing or len(inspect.signature(forward).parameters) != 2:
+        formula, pure = "", False
+    if not pure or len(inspect.signature(forward).parameters) != 2:
         raise ValueError("its forward is more than down_proj(act_fn(gate) · up), or is another library's kernel")
     return formula

@@ -45,6 +45,8 @@ LOOK_ALIKES = {
     "takes a mask": lambda m, x, mask=None: LlamaMLP.forward(m, x if mask is None else x * mask),
     "returns a pair": lambda m, x: (LlamaMLP.forward(m, x), None),
     "records": records,
+    "keeps a log": lambda m, x: m.log.append(x) or LlamaMLP.forward(m, x),
+    "calls a probe": lambda m, x: (m.probe(x), LlamaMLP.forward(m, x))[1],
 }
 
 
@@ -58,10 +60,11 @@ def with_forward(forward, **options):
 def test_a_look_alike_is_left_untouched(forward):
     model = with_forward(forward)
     mlp = model.model.layers[0].mlp
+    mlp.log, mlp.probe = [], nn.Identity()
     before = type(mlp), dict(vars(mlp))
     report = swiglu.patch(model)
     assert (list(report.left), list(report.patched)) == (MLPS[:1], MLPS[1:])
-    assert (type(mlp), vars(mlp)) == before
+    assert (type(mlp), vars(mlp)) == before and not mlp.log
 
 
 def test_other_code_for_the_same_function_is_patched():
