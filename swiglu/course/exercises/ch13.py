@@ -1,6 +1,7 @@
 """Chapter 13: Amdahl's law, patching, sharding, and a new gated activation from reference to fused kernel."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ def _variants() -> dict[str, tuple[Callable[[Any], object], str]]:
     """What is done to a plain MLP, and why an answer would then go wrong."""
 
     def replace(name: str, kind: type[nn.Linear], bias: bool) -> Callable[[Any], None]:
-        return lambda mlp: setattr(mlp, name, kind(*mlp.get_submodule(name).weight.shape[::-1], bias))
+        inputs, outputs = (10, 6) if name == "down_proj" else (6, 10)
+        return lambda mlp: setattr(mlp, name, kind(inputs, outputs, bias))
 
     def hook(name: str) -> Callable[[Any], object]:
         return lambda mlp: mlp.get_submodule(name).register_forward_hook(lambda layer, args, out: 2 * out)
@@ -225,7 +227,7 @@ EXERCISES: dict[str, Exercise] = {
         run=without_autograd,
         outputs=("y", "d_gate", "d_up", "d_beta"),
         tolerance=tolerance,
-        mistakes={cause: lambda *args, slip=slip: _step(*args, slip) for cause, slip in SLIPS.items()},
+        mistakes={cause: partial(_step, slip=slip) for cause, slip in SLIPS.items()},
     ),
     "13.5": Kernel(
         "The forward kernel",
