@@ -1,0 +1,335 @@
+"""Chapter 11: CuTe on Hopper. Protocols are searched for faults, and a kernel's step is read from its PTX."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cutlass
+import torch
+from cutlass import BFloat16, Float32, Int64, cute
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+from torch import Tensor
+from torch.nn.functional import silu
+
+from swiglu import Activation
+from swiglu.course.cases import BFLOAT16, randn
+from swiglu.course.compiler import CompileReport
+from swiglu.course.cute.exercise import CuteKernel
+from swiglu.course.exercises import Compiled, Exercise, Value, Wrong
+from swiglu.course.protocol import Finding, explore
+from swiglu.kernels.cute.activation import gated
+
+# 11.1
+
+ROWS, ROW_BYTES = 32, 64
+
+
+def passes(addresses: list[int]) -> int:
+    """How many passes shared memory needs for 16 bytes at each of these."""
+    return max(Counter(address // 16 % 8 for address in addresses).values())
+
+
+def judge_swizzle(swizzle: Callable[[int], int]) -> None:
+    moved = [swizzle(offset) for offset in range(ROWS * ROW_BYTES)]
+    for offset, address in enumerate(moved):
+        if not isinstance(address, int) or not 0 <= address < len(moved):
+            raise Wrong(f"Byte {offset} goes to {address!r}, outside the block. A swizzle takes no extra room.")
+        if (first := moved.index(address)) != offset:
+            raise Wrong(f"Bytes {first} and {offset} both go to {address}.")
+        if address != moved[offset - offset % 16] // 16 * 16 + offset % 16:
+            raise Wrong(f"Byte {offset} goes to {address}, which breaks up its vector. Leave the lowest 4 bits alone.")
+        if address // ROW_BYTES != offset // ROW_BYTES:
+            raise Wrong(f"Byte {offset} goes to {address}, in another row. A row of 64 bytes has only 4 vectors.")
+    for top, vector in itertools.product(range(0, ROWS, 8), range(4)):
+        addresses = [moved[row * ROW_BYTES + 16 * vector] for row in range(top, top + 8)]
+        if (count := passes(addresses)) > 1:
+            raise Wrong(
+                f"Vector {vector} of rows {top} to {top + 7} takes {count} passes: it lies in the groups of banks "
+                f"{[address // 16 % 8 for address in addresses]}. Which rows start in the same bank?"
+            )
+
+
+# 11.2
+
+TOKENS, COLUMNS, BK = 64, 128, 64  # the weights' rows alternate between gate and up
+
+
+def swizzled(rows: int) -> cute.ComposedLayout:
+    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, BFloat16)
+    return cute.tile_to_shape(atom, (rows, BK), order=(1, 0))
+
+
+def all_steps(step: Callable, sources: Any, stages: Any, tile: Any, full: cute.Pointer) -> tuple[Any, Any]:
+    """The K loop is unrolled, so that every parity stands in the PTX as a number."""
+    major = OperandMajorMode.K
+    shape = TOKENS, COLUMNS, 16
+    mma = cute.make_tiled_mma(
+        warpgroup.MmaF16BF16Op(BFloat16, Float32, shape, warpgroup.OperandSource.SMEM, major, major)
+    )
+    mma.set(warpgroup.Field.ACCUMULATE, True)
+    a = mma.make_fragment_A(mma.get_slice(0).partition_A(stages[0]))
+    b = mma.make_fragment_B(mma.get_slice(0).partition_B(stages[1]))
+    acc = cute.make_rmem_tensor(mma.partition_shape_C((TOKENS, COLUMNS)), Float32)
+    acc.fill(0.0)
+
+    def copy(k: int, barrier: cute.Pointer) -> None:
+        for (atom, coordinates), stage, at in zip(sources, stages, tile, strict=True):
+            block = cute.local_tile(coordinates, (cute.size(stage, mode=[0]), BK), (at, k))
+            grouped = (cute.group_modes(t, 0, 2) for t in (stage, block))
+            to, block = cpasync.tma_partition(atom, 0, cute.make_layout(1), *grouped)
+            cute.copy(atom, block, to, tma_bar_ptr=barrier)
+
+    def products() -> None:
+        for i in range(BK // 16):
+            cute.gemm(mma, acc, a[None, None, i], b[None, None, i], acc)
+
+    for k in range(math.ceil(sources[0][1].shape[1] / BK)):
+        step(k, full, copy, products)
+    thread = mma.get_slice(cute.arch.thread_idx()[0])
+    return acc, thread.partition_C(cute.make_identity_tensor((TOKENS, COLUMNS)))
+
+
+@cute.kernel
+def stepped_kernel(sources: Any, y: cute.Tensor, step: cutlass.Constexpr) -> None:
+    free = cute.arch.get_dyn_smem(BFloat16, alignment=1024)
+    xs = cute.make_tensor(cute.recast_ptr(free, swizzled(TOKENS).inner), swizzled(TOKENS).outer)
+    ws = cute.make_tensor(cute.recast_ptr(free + TOKENS * BK, swizzled(COLUMNS).inner), swizzled(COLUMNS).outer)
+    full = cute.recast_ptr(free + (TOKENS + COLUMNS) * BK, dtype=Int64)
+    if cute.arch.thread_idx()[0] == 0:
+        cute.arch.mbarrier_init(full, 1)
+    cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()
+    row, column, _ = cute.arch.block_idx()
+    acc, where = all_steps(step, sources, (xs, ws), (row, column), full)
+    results = gated(acc[(0, None, None), 0, 0].load(), acc[(1, None, None), 0, 0].load(), Activation()).to(BFloat16)
+    for i in cutlass.range_constexpr(cute.size(acc) // 2):
+        at = row * TOKENS + where[2 * i][0], (column * COLUMNS + where[2 * i][1]) // 2
+        result = results[i]
+        if cute.elem_less(at, y.shape):
+            y[at] = result
+
+
+def with_step(step: Any) -> Callable:
+    if not callable(step):
+        raise Wrong("Pass the function itself, without calling it.")
+
+    @cute.jit
+    def launcher(x: cute.Tensor, w: cute.Tensor, y: cute.Tensor) -> None:
+        load = cpasync.CopyBulkTensorTileG2SOp()
+        sources = [
+            tuple(cpasync.make_tiled_tma_atom(load, matrix, swizzled(rows), (rows, BK)))
+            for matrix, rows in ((x, TOKENS), (w, COLUMNS))
+        ]
+        grid = *cute.ceil_div(y.shape, (TOKENS, COLUMNS // 2)), 1
+        stepped_kernel(sources, y, step).launch(grid=grid, block=(128, 1, 1), smem=2 * (TOKENS + COLUMNS) * BK + 8)
+
+    return launcher
+
+
+# An instruction, and the operand that matters.
+EVENTS = {
+    "expect": r"mbarrier\.arrive\.expect_tx.*, (\S+);",
+    "copy": r"cp\.async\.bulk\.tensor()",
+    "wait": r"mbarrier\.try_wait\.parity[^\]]*\], ([^,;]+)",
+    "fence": r"wgmma\.fence()",
+    "products": r"wgmma\.mma_async()",
+    "commit": r"wgmma\.commit_group()",
+    "wait_group": r"wgmma\.wait_group\S* (\d+)",
+    "sync": r"\bbar(?:rier)?(?:\.cta)?\.sync()",
+}
+# What each event must be followed by, and why.
+ORDER = {
+    ("expect", "wait"): "nothing waits for the barrier after the bytes have been announced.",
+    ("copy", "wait"): "nothing waits for the copies after they have been started.",
+    ("wait", "products"): "the products do not come after the wait for their data.",
+    ("fence", "products"): "no wgmma.fence comes before the products.",
+    ("products", "commit"): "no commit_group follows the products, so they are in no group, and no wait covers them.",
+    ("commit", "wait_group"): "no wait_group follows the commit, so the products may still be reading the stage.",
+}
+
+
+def events(report: CompileReport) -> list[tuple[str, int | None]]:
+    """The barrier, copy and matrix instructions in order, each with its operand if that is a constant."""
+    constants: dict[str, str] = {}
+    found = []
+    for line in report.instructions():
+        if move := re.match(r"mov\.\w+ (%\w+), (\d+);", line):
+            constants[move[1]] = move[2]
+        for name, pattern in EVENTS.items():
+            if match := re.search(pattern, line):
+                operand = constants.get(match[1], match[1])
+                found.append((name, int(operand) if operand.isdigit() else None))
+    return found
+
+
+class ThreeSteps(Compiled):
+    """Reads the PTX of a K loop of three steps."""
+
+    def fault(self, report: CompileReport) -> str | None:
+        found = events(report)[1:]  # after the barrier that follows the mbarrier's creation
+        announced, parities, left = (
+            [n for name, n in found if name == kind] for kind in ("expect", "wait", "wait_group")
+        )
+        if announced != [size := 2 * (TOKENS + COLUMNS) * BK] * 3:
+            units = " The count is of bytes, and not of elements." * (size // 2 in announced)
+            return f"its three steps announce {announced} bytes, which is not what their copies bring.{units}"
+        if parities != [0, 1, 0]:
+            return f"its three steps wait for the parities {parities}. Which phase of the barrier does each step end?"
+        if any(left):
+            return "wait_group leaves a group running, which is still reading the only stage when it is refilled."
+        names = [name for name, _ in found]
+        if (names.count("copy"), names.count("products")) != (3 * 2, 3 * BK // 16):
+            return "it does not call `copy` once and `products` once in each step."
+        first = names[: len(names) // 3]
+        for (earlier, later), why in ORDER.items():
+            if earlier not in first or later not in first[first.index(earlier) :]:
+                return why
+        if "sync" not in itertools.takewhile(lambda name: name != "copy", names[names.index("wait_group") :]):
+            return (
+                "no barrier for the whole block follows wait_group. Warp 0 knows only that its own share of the "
+                "products is done, and would send the next step into a stage that three warps are still reading."
+            )
+        return super().fault(report)
+
+
+def interleaved(x: Tensor, w: Tensor) -> Tensor:
+    return silu(x @ w[0::2].T) * (x @ w[1::2].T)
+
+
+def product(m: int, k: int, n: int) -> tuple[Tensor, Tensor]:
+    return randn(m, k, dtype=BFLOAT16), randn(2 * n, k, dtype=BFLOAT16, scale=k**-0.5)
+
+
+# 11.3 and 11.4
+
+
+def safe(protocol: Callable, **sizes: int) -> tuple[Finding, str]:
+    """The finding of a protocol that has no fault, and the words for these sizes."""
+    found, words = explore(protocol, **sizes), "With " + ", ".join(f"{name}={size}" for name, size in sizes.items())
+    if found.fault:
+        raise Wrong(f"{words}. {found}")
+    return found, words
+
+
+def check_work(found: Finding, words: str, expected: list[list[list[int]]], stages: int) -> None:
+    """`expected` has, for each consumer, the steps of each of its tiles. A consumer with no tiles may be left out."""
+    work = []
+    for name, program in found.roles.items():
+        tiles: list[list[int]] = [[]]
+        for operation in program:
+            if operation.kind == "fetch" and not 0 <= operation.stage < stages:
+                raise Wrong(f"{words}, {name} calls {operation}, but the stages are 0 to {stages - 1}.")
+            if operation.kind == "multiply":
+                tiles[-1].append(operation.number)
+            if operation.kind == "epilogue":
+                tiles.append([])
+        if tiles.pop():
+            raise Wrong(f"{words}, no epilogue follows the last products of {name}.")
+        work += [tiles] * bool(tiles)
+    if sorted(work) != (expected := sorted(filter(None, expected))):
+        raise Wrong(f"{words}, the consumers' tiles are made of the steps {work}, and should be of {expected}.")
+
+
+def check_overlap(found: Finding, words: str, stages: int) -> None:
+    if found.loads < stages:
+        raise Wrong(f"Safe, but slow. {words}, no more than {found.loads} of the stages are ever being loaded at once.")
+    if found.groups < 2:
+        raise Wrong(f"Safe, but slow. {words}, a consumer never starts one step before its last has finished.")
+
+
+def judge_sharing(protocol: Callable) -> None:
+    for tiles, steps, stages in (1, 1, 2), (1, 3, 2), (2, 2, 2), (3, 1, 2), (2, 4, 3):
+        found, words = safe(protocol, tiles=tiles, steps=steps, stages=stages)
+        everything = [list(range(tile * steps, (tile + 1) * steps)) for tile in range(tiles)]
+        check_work(found, words, [everything, everything], stages)
+    check_overlap(found, words, stages)
+
+
+def judge_turns(protocol: Callable) -> None:
+    for consumers, tiles, steps, stages in (2, 1, 2, 2), (2, 3, 2, 2), (2, 5, 1, 2), (3, 7, 1, 2), (3, 4, 3, 3):
+        found, words = safe(protocol, consumers=consumers, tiles=tiles, steps=steps, stages=stages)
+        everything = [list(range(tile * steps, (tile + 1) * steps)) for tile in range(tiles)]
+        check_work(found, words, [everything[c::consumers] for c in range(consumers)], stages)
+    check_overlap(found, words, stages)
+    if not found.hides_epilogue:
+        raise Wrong(f"Safe, but slow. {words}, no one ever multiplies during an epilogue. Hand over before it.")
+    if found.multipliers < 2:
+        raise Wrong(f"Safe, but slow. {words}, the tensor cores drain at every hand-over. Do it before wait_group(0).")
+
+
+# 11.5
+
+
+def judge_runs(share: Callable) -> None:
+    for tiles, blocks, steps, stages in (4, 1, 2, 2), (12, 3, 3, 4), (14, 4, 7, 5), (2, 3, 1, 2), (3264, 132, 14, 5):
+        words = f"With tiles={tiles}, blocks={blocks}, steps={steps}, stages={stages}"
+        shares = [[share(b, c, blocks, tiles, steps, stages) for c in (0, 1)] for b in range(blocks)]
+        if not all(isinstance(s, list) and all(len(item) == 3 for item in s) for pair in shares for s in pair):
+            raise Wrong(f"{words}, it should return a list of (tile, stage, parity), which may be empty.")
+        runs = [sorted(tile for mine in pair for tile, _, _ in mine) for pair in shares]
+        counts = Counter(tile for run in runs for tile in run)
+        for tile in sorted({*range(tiles), *counts}):
+            if counts[tile] != (0 <= tile < tiles):
+                raise Wrong(f"{words}, tile {tile} is computed {counts[tile]} times.")
+        if max(map(len, runs)) - min(map(len, runs)) > 1:
+            raise Wrong(f"{words}, one block has {max(map(len, runs))} tiles and another {min(map(len, runs))}.")
+        for block, (run, pair) in enumerate(zip(runs, shares, strict=True)):
+            if run and run[-1] - run[0] >= len(run):
+                raise Wrong(f"{words}, block {block} has the tiles {run[:4]}, which are not consecutive.")
+            for consumer, mine in enumerate(pair):
+                who = f"{words}, consumer {consumer} of block {block}"
+                if (got := [tile for tile, _, _ in mine]) != run[consumer::2]:
+                    raise Wrong(f"{who} has the tiles {got[:4]}, and should have {run[consumer::2][:4]}.")
+                for tile, stage, parity in mine:
+                    step = (tile - run[0]) * steps
+                    if (stage, parity) != (step % stages, step // stages % 2):
+                        raise Wrong(
+                            f"{who} starts tile {tile} at stage {stage} with parity {parity}. But the producer has "
+                            f"sent {step} steps round this block's ring before it, for both consumers."
+                        )
+
+
+# 11.6
+
+
+def budget(bm: int, bn: int, itemsize: int, sharing: int) -> tuple[int, int, float]:
+    stage, clocks = (bm + bn) * 128, 2 * bm * bn * (128 // itemsize) / (8192 // itemsize)
+    return bm * bn // (128 * sharing), 227 * 1024 // (stage + 16), stage / clocks
+
+
+def judge_budget(answer: Callable) -> None:
+    for case in (128, 192, 2, 1), (64, 256, 2, 1), (128, 256, 2, 2), (192, 192, 2, 3), (128, 192, 1, 1), (64, 8, 2, 1):
+        (registers, stages, feed), (bm, bn, itemsize, sharing) = budget(*case), case
+        mistakes = {
+            "warpgroups that share a tile share its accumulator.": (registers * sharing, stages, feed),
+            "a stage needs 16 bytes for its two barriers as well.": (registers, 227 * 1024 // ((bm + bn) * 128), feed),
+            "a multiplication and its addition are two FLOPs.": (registers, stages, 2 * feed),
+            "FP8 has twice the K in a step, and twice the FLOPs in a clock.": (registers, stages, feed / 2),
+        }
+        try:
+            Value("", (registers, stages, feed), mistakes=mistakes).grade(answer(*case))
+        except Wrong as wrong:
+            raise Wrong(f"With BM={bm}, BN={bn}, itemsize={itemsize}, sharing={sharing}:\n{wrong}") from None
+
+
+EXERCISES: dict[str, Exercise] = {
+    "11.1": Exercise("A swizzle for short rows", judge=judge_swizzle),
+    "11.2": CuteKernel(
+        "Four faults in one step",
+        interleaved,
+        {"ragged": partial(product, 150, 264, 72)},
+        build=with_step,
+        simulate=False,
+        hopper=True,
+        tolerance=(2**-6, 1e-3),
+        compiled=ThreeSteps(lambda: tuple(torch.empty(n, 3 * BK, dtype=BFLOAT16, device="meta") for n in (64, 128))),
+    ),
+    "11.3": Exercise("Two consumers, one tile", judge=judge_sharing),
+    "11.4": Exercise("Any number of turns", judge=judge_turns),
+    "11.5": Exercise("Runs of tiles", judge=judge_runs),
+    "11.6": Exercise("The budget", judge=judge_budget),
+}
