@@ -84,8 +84,9 @@ class PatchedMLP(Patched):
         return self.get_buffer(f"{_FP8}.down_weight").device
 
     def _move_projections(self, device: torch.device) -> None:
-        with torch.inference_mode(False):  # or they could never be trained again
-            for layer in self._projections():
+        for layer in self._projections():
+            # In the mode that they were made in: a parameter that is moved in the other one is unusable afterwards.
+            with torch.inference_mode(any(p.is_inference() for p in layer.parameters())):
                 layer.to(device)
 
     def _drop_fp8(self) -> None:

@@ -61,6 +61,16 @@ def test_the_originals_come_back_and_can_be_trained(undo):
     assert len(list(model.buffers())) == len(list(stock.buffers()))
 
 
+def test_a_model_that_was_loaded_in_inference_mode():
+    with torch.inference_mode():
+        model = tiny()
+    want = logits(model)
+    swiglu.patch(model, fp8=True)
+    assert not torch.equal(logits(model), want)
+    swiglu.unpatch(model)
+    assert torch.equal(logits(model), want)
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_loading_other_weights_quantises_them(assign):
     (model, _), (other, other_stock) = pair(), pair()
