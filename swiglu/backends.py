@@ -123,33 +123,30 @@ def defaults(device: torch.device, dtype: torch.dtype) -> list[str]:
     return [name for name, row in BACKENDS.items() if row.preferred(device) and not row.refusal(device, dtype)]
 
 
-def _offering(function: str, name: str | None, x: Tensor) -> Iterator[Kernels]:
+def _candidates(name: str | None, x: Tensor) -> Iterator[Kernels]:
     check(name)
     # Meta tensors have shapes and no values, so there is no work to hand over.
     for each in ["torch"] if x.is_meta else [name] if name else defaults(x.device, x.dtype):
-        if name and (reason := BACKENDS[each].refusal(x.device, x.dtype)):
+        if reason := BACKENDS[each].refusal(x.device, x.dtype):
             raise RuntimeError(f"backend={name!r} cannot run {x.dtype} tensors on {x.device}: {reason}")
-        if hasattr(kernels := importlib.import_module(BACKENDS[each].module), function):
-            yield cast(Kernels, kernels)
+        yield cast(Kernels, importlib.import_module(BACKENDS[each].module))
 
 
-def launcher(function: str, name: str | None, x: Tensor, *options: object) -> Callable[..., object]:
-    """`function(*options)` of the named back end, or of the fastest that has it, for tensors like `x`."""
-    for kernels in _offering(function, name, x):
-        return getattr(kernels, function)(*options)
-    raise RuntimeError(f"backend={name!r} has no {function} kernel: use 'triton', 'torch' or None")
+def load(name: str | None, x: Tensor) -> Kernels:
+    """The named back end, or the fastest one, for tensors like `x`."""
+    return next(_candidates(name, x))
 
 
-def product(function: str, name: str | None, x: Tensor, *options: object) -> Callable[..., bool]:
-    """The launcher of a fused product, which returns False if it has left the work to cuBLAS.
+def first_willing(function: str, name: str | None, x: Tensor, *options: object) -> Callable[..., bool]:
+    """A launcher for one of the optional functions, which tries each back end that `name` allows, fastest first.
 
-    Left to choose, each back end declines the shapes at which a later one is faster, or cuBLAS is.
+    It returns False if none has that function, or all of them decline.
     """
-    launchers = [getattr(kernels, function)(*options, name is None) for kernels in _offering(function, name, x)]
+    launchers = [getattr(kernels, function)(*options) for kernels in _candidates(name, x) if hasattr(kernels, function)]
 
     def launch(*tensors: Tensor | None) -> bool:
-        for each in launchers:  # noqa: SIM110, since any() of a generator costs a third of a microsecond
-            if each(*tensors):
+        for launcher in launchers:  # noqa: SIM110, since any() of a generator is slower
+            if launcher(*tensors) is not False:
                 return True
         return False
 

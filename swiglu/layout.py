@@ -62,6 +62,16 @@ def rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
 
 
+def are_dense(parts: Sequence[Tensor | None], layout: str | None) -> bool:
+    """Whether these gate and up views are all given, and lie as they would in fresh tensors of this layout."""
+
+    def is_dense(view: Tensor) -> bool:
+        whole = torch.empty((*view.shape[:-1], view.shape[-1] * (2 if layout else 1)), device="meta")
+        return view.stride() == (split(whole, layout)[0] if layout else whole).stride()
+
+    return all(view is not None and is_dense(view) for view in parts)
+
+
 def addressable(matrix: Tensor) -> bool:
     """TMA wants contiguous rows that start on 16-byte boundaries."""
     step = matrix.stride(0) * matrix.element_size()

@@ -1,7 +1,7 @@
 """The flexpoint operators. Each writes to outputs that its caller has allocated.
 
 A back end takes part by having functions of these names, from `(layout, activation, Format)` to a launcher that takes
-the op's tensors. Common to them:
+the op's tensors, and returns False to leave them to the next back end. Common to them:
 
 - `q` is the output, y / `scale` in the format's dtype.
 - `largest` is raised to max|y| / MAX + 1e-30, and `checksum` is added to.
@@ -34,12 +34,13 @@ def _operator(name: str, tensors: str) -> Operator:
     def prepare(x: Tensor, *args: Any) -> Run:
         activation: Activation
         *_, activation, layout, backend, dtype, saturate, zero_rest = args
-        launch = backends.launcher(name, backend, x, layout, activation, Format(dtype, saturate, zero_rest))
+        launch = backends.first_willing(name, backend, x, layout, activation, Format(dtype, saturate, zero_rest))
         if backend != "torch" and (dtype in FP8 or x.dtype in FP8):
             require_fp8(x.device)
 
         def run(*tensors: Tensor | None) -> None:
-            launch(*tensors)
+            if not launch(*tensors):
+                raise RuntimeError(f"backend={backend!r} has no {name} kernel for this call: use 'triton' or None")
 
         return run
 

@@ -59,8 +59,8 @@ def _allocate_backward(d_out: Tensor, h: Tensor, h_up: Tensor | None, w_down: Te
 
 def backward_launcher(like: Tensor, activation: Activation, layout: str | None, backend: str | None) -> Run:
     """A launcher that writes the last three of `(d_out, w_down, h, h_up, dh, dh_up, y)`. dh may be h, and y None."""
-    elementwise = backends.launcher("backward", backend, like, layout, activation)
-    fused = backends.product("down_backward", backend, like, layout, activation)
+    elementwise = backends.load(backend, like).backward(layout, activation)
+    fused = backends.first_willing("down_backward", backend, like, layout, activation, backend is None)
 
     def launch(d_out: Tensor, w_down: Tensor, h: Tensor, h_up: Any, dh: Tensor, dh_up: Any, y: Tensor | None) -> None:
         if not fused(d_out, w_down, h, h_up, dh, dh_up, y):

@@ -17,7 +17,7 @@ def _allocate(x: Tensor, layout: str | None) -> Tensor:
 
 def _prepare(x: Tensor, x_up: Tensor | None, activation: Activation, layout: str | None, backend: str | None) -> Run:
     allocate = allocator(lambda x: _allocate(x, layout), x)
-    kernel = backends.launcher("forward", backend, x, layout, activation)
+    kernel = backends.load(backend, x).forward(layout, activation)
 
     def run(x: Tensor, x_up: Tensor | None) -> Tensor:
         kernel(x, x_up, y := allocate(x))
@@ -53,7 +53,7 @@ def _gradients_like(x: Tensor, x_up: Tensor | None, want_x: bool, want_up: bool)
 def _prepare_backward(
     dy: Tensor, x: Tensor, x_up: Any, activation: Activation, layout: str | None, backend: str | None, *wanted: bool
 ) -> Run:
-    kernel = backends.launcher("backward", backend, x, layout, activation)
+    kernel = backends.load(backend, x).backward(layout, activation)
 
     def run(dy: Tensor, x: Tensor, x_up: Tensor | None) -> list[Tensor]:
         dx, dx_up = _gradients_like(x, x_up, *wanted)

@@ -45,8 +45,9 @@ def prepare(
 ) -> Run:
     y_shape, h_shape = _shapes(x, w, layout)
     new_y = allocator(lambda x: x.new_empty(y_shape), x)
-    activate = backends.launcher("forward", backend, x, layout, activation)
-    fused = backends.product("gate_up", backend, x, layout, activation)
+    activate = backends.load(backend, x).forward(layout, activation)
+    # Left to choose, a back end declines the shapes at which a later one is faster, or cuBLAS and `activate` are.
+    fused = backends.first_willing("gate_up", backend, x, layout, activation, backend is None)
     contiguous = x.is_contiguous()
 
     def new_h(x: Tensor) -> tuple[Tensor, Tensor | None]:

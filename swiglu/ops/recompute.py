@@ -99,7 +99,7 @@ def _prepare_backward(d_out: Tensor, x: Tensor, *args: Any) -> Run:
     chunks = [
         (
             columns,
-            backends.launcher("forward", backend, x, "gate_up", activation),
+            backends.load(backend, x).forward("gate_up", activation),
             down.backward_launcher(x, activation, "gate_up", backend),
         )
         for columns in _chunks(w_down.shape[1], COLUMNS)

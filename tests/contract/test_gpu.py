@@ -1,5 +1,7 @@
 """Streams, graphs, devices and compilations: the parts of the contract that only a GPU can show."""
 
+import functools
+
 import pytest
 import torch
 
@@ -62,8 +64,8 @@ def test_fifty_token_counts_compile_a_handful_of_variants(op, monkeypatch):
 
 
 def test_kernels_have_readable_names_and_packed_backward_is_one_kernel():
-    op = Op("swiglu", "gate_up")
-    (x,) = leaves(op.inputs())
+    op = functools.partial(Op("swiglu", "gate_up"), backend="triton")
+    (x,) = leaves(op.func.inputs())
     dy = torch.randn_like(op(x))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         torch.autograd.grad(op(x), x, dy)

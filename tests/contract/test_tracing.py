@@ -35,9 +35,9 @@ def test_one_full_graph_serves_every_token_count(backend, op):
     compiled = torch.compile(
         lambda *args: op(*args, activation="gpt_oss", backend=backend), fullgraph=True, dynamic=True, backend=compiler
     )
-    verify(op, op.inputs((5,)), activation=GPT_OSS, function=compiled)
+    verify(op, op.inputs((2, 5)), activation=GPT_OSS, function=compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
-        verify(op, op.inputs((21,)), activation=GPT_OSS, function=compiled)
+        verify(op, op.inputs((2, 21)), activation=GPT_OSS, function=compiled)
 
 
 @backends

@@ -98,7 +98,7 @@ def test_both_roundings_agree_in_every_tile(layout, n_tokens, tile, monkeypatch)
     assert torch.equal(bits(result.output.data), bits(call(checksum=True, **options).output.data))
 
 
-def test_the_tile_for_a_long_k(monkeypatch):
+def test_the_tile_that_sums_in_float32(monkeypatch):
     monkeypatch.setattr(tiles, "TMA", dict(list(tiles.TMA.items())[:1]))
     call = Call("gate_up", (130,), 80, 4096 + 272, per_row=True)
     assert_quantised(call(expected_scale=0.05, backend="triton"), call.y(), min(call.error, 2**-9))
@@ -266,12 +266,9 @@ def test_cuda_graphs_follow_the_scale_and_the_row_count(kind, tokens, measured):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("tokens", "mean", "k"),
-    # The one case left out, many tokens with a mean at K = 4096, is the limit that docs/flexpoint.md states.
-    [case for case in itertools.product([16, 1024], [0.0, 1.0], [4096, 14336]) if case != (1024, 1.0, 4096)],
-)
-def test_accumulating_over_a_long_k_costs_less_than_quantising(tokens, mean, k):
+@pytest.mark.parametrize("backend", ["triton", None])
+@pytest.mark.parametrize(("tokens", "mean", "k"), list(itertools.product([16, 1024], [0.0, 1.0, 4.0], [4096, 14336])))
+def test_accumulating_over_a_long_k_costs_less_than_quantising(tokens, mean, k, backend):
     """With a mean, every term has the same sign more often than not, which is the worst case for a truncated sum."""
     x, w = randn(tokens, k, dtype=torch.float32) + mean, (randn(2048, k, dtype=torch.float32) + mean) / k
     xq, wq = flex.quantize(x, per_row=True), flex.quantize(w, per_row=True)
@@ -280,11 +277,12 @@ def test_accumulating_over_a_long_k_costs_less_than_quantising(tokens, mean, k):
         return exact(*unpack(x.double() @ w.double().T, "gate_up"), SILU)
 
     of_stored, true = y(xq.dequantize(), wq.dequantize()), y(x, w)
-    got = flex.gate_up(xq, wq, layout="gate_up", out_dtype=torch.float16, expected_scale=true.abs().max().item() / 1e4)
+    options = {"out_dtype": torch.float16, "expected_scale": true.abs().max().item() / 1e4, "backend": backend}
+    got = flex.gate_up(xq, wq, layout="gate_up", **options)
     accumulation = (got.output.dequantize() - of_stored).norm()
     quantisation = (flex.quantize(of_stored.float()).dequantize() - true).norm()
-    print(f"K = {k}, {tokens} tokens, mean {mean}: {accumulation / true.norm():.2%}, {quantisation / true.norm():.2%}")
-    assert accumulation < quantisation
+    print(f"{backend}, {k=}, {tokens=}, {mean=}: {accumulation / true.norm():.2%}, {quantisation / true.norm():.2%}")
+    assert accumulation < min(quantisation, 0.01 * true.norm())
 
 
 def test_a_gpu_without_fp8_is_named(monkeypatch):

@@ -25,10 +25,10 @@ ELEMENTS_A_THREAD = 4  # or one vector, if that is more
 def forward_kernel(count: Any, views: Any, each: Constexpr, activation: Constexpr) -> None:
     gate, up, y = views
     mine = my_vectors(count, each)
-    loaded = [vectors.load_gate_up(gate, up, vectors.clamp(index, count)) for index in mine]
+    loaded = [vectors.load_pair(gate, up, vectors.clamp(index, count)) for index in mine]
     for i in range_constexpr(each):
         if mine[i] < count:
-            vectors.store(y, mine[i], gated(*loaded[i], activation))
+            vectors.store(y, mine[i], gated(*vectors.gate_and_up(loaded[i]), activation))
 
 
 @named("swiglu_cute_backward")
@@ -37,10 +37,10 @@ def backward_kernel(count: Any, views: Any, each: Constexpr, activation: Constex
     dy, gate, up, d_gate, d_up, y = views
     mine = my_vectors(count, each)
     clamped = [vectors.clamp(index, count) for index in mine]
-    loaded = [(vectors.load(dy, index).to(Float32), *vectors.load_gate_up(gate, up, index)) for index in clamped]
+    dys, loaded = [vectors.load(dy, at) for at in clamped], [vectors.load_pair(gate, up, at) for at in clamped]
     for i in range_constexpr(each):
         if mine[i] < count:
-            results = gated_backward(*loaded[i], activation)
+            results = gated_backward(dys[i].to(Float32), *vectors.gate_and_up(loaded[i]), activation)
             vectors.store_gate_up(d_gate, d_up, mine[i], results[0], results[1])
             vectors.store(y, mine[i], results[2])
 

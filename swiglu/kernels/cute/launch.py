@@ -22,7 +22,13 @@ from triton.runtime.cache import get_cache_manager
 from swiglu import activation
 from swiglu.layout import split_pairs
 
-DTYPES = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16, torch.float32: cutlass.Float32}
+DTYPES = {
+    torch.bfloat16: cutlass.BFloat16,
+    torch.float16: cutlass.Float16,
+    torch.float32: cutlass.Float32,
+    torch.float8_e4m3fn: cutlass.Float8E4M3FN,
+    torch.float8_e5m2: cutlass.Float8E5M2,
+}
 
 _COMPILER = threading.Lock()  # the DSL keeps its state in globals, and autograd calls from threads of its own
 

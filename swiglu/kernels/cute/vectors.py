@@ -51,19 +51,30 @@ def store(destination: Tensor | None, at: Any, values: TensorSSA) -> None:
         cute.autovec_copy(registers, cute.coalesce(destination[None, at]))
 
 
-def load_gate_up(gate: Tensor, up: Tensor | None, at: Any) -> tuple[TensorSSA, ...]:
-    if up is not None:
-        return load(gate, at).to(Float32), load(up, at).to(Float32)
-    pairs = load(gate, at).to(Float32).reshape(gate.shape[0])
-    return pairs[0, None], pairs[1, None]
+def load_pair(gate: Tensor, up: Tensor | None, at: Any) -> list[TensorSSA]:
+    """A vector of gate and one of up, or one of both, as they lie in memory."""
+    return [load(source, at) for source in (gate, up) if source is not None]
+
+
+def gate_and_up(loaded: list[TensorSSA]) -> list[TensorSSA]:
+    """`load_pair`'s result as two float32 vectors. This is where a thread waits for the loads."""
+    wide = [values.to(Float32) for values in loaded]
+    if len(wide) == 2:
+        return wide
+    pairs = wide[0].reshape((2, cute.size(wide[0].shape) // 2))
+    return [pairs[0, None], pairs[1, None]]
 
 
 def store_gate_up(gate: Tensor | None, up: Tensor | None, at: Any, gates: TensorSSA, ups: TensorSSA) -> None:
     if gate is not None and cute.rank(gate.shape[0]) == 2:
-        pairs = cute.make_rmem_tensor(gate.shape[0], gates.dtype)
-        pairs[0, None].store(gates)
-        pairs[1, None].store(ups)
-        store(gate, at, pairs.load().reshape(cute.size(pairs)))
+        store(gate, at, interleave(gates, ups))
     else:
         store(gate, at, gates)
         store(up, at, ups)
+
+
+def interleave(gates: TensorSSA, ups: TensorSSA) -> TensorSSA:
+    pairs = cute.make_rmem_tensor((2, cute.size(gates.shape)), gates.dtype)
+    pairs[0, None].store(gates)
+    pairs[1, None].store(ups)
+    return pairs.load().reshape(cute.size(pairs))

@@ -5,7 +5,6 @@ dy never reaches memory, which leaves two reads and three writes an element wher
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,7 +17,7 @@ from swiglu.kernels.triton.epilogue import halves
 from swiglu.kernels.triton.gate_up_tma import descriptor
 from swiglu.kernels.triton.launch import Launcher, Plan, gpu
 from swiglu.kernels.triton.tiles import tile_corner
-from swiglu.layout import addressable, rows
+from swiglu.layout import addressable, are_dense, rows
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -93,7 +92,6 @@ def _plan(
     m, (k, n), tile = d_out.shape[:-1].numel(), w_down.shape, tiles.DOWN_BACKWARD
     hopper, multiprocessors = gpu(d_out.device)
     h_stride, step = 2 * n if layout else n, 2 if layout == "interleaved" else 1
-    dense = torch.empty((*d_out.shape[:-1], h_stride), device="meta").stride()
     if (
         not (
             hopper
@@ -103,7 +101,7 @@ def _plan(
             and d_out.is_contiguous()
             and addressable(rows(d_out))
             and addressable(w_down)
-            and all(view is not None and view.stride() == (*dense[:-1], step) for view in views[:4])
+            and are_dense(views[:4], layout)
         )
         or (may_decline and not tiles.down_backward_beats_cublas(m, n, k, multiprocessors))
     ):

@@ -35,10 +35,6 @@ from swiglu.kernels.triton.launch import Launcher, Plan, gpu
 from swiglu.kernels.triton.tiles import tile_corner
 from swiglu.layout import addressable, rows
 
-# Hopper's FP8 tensor cores truncate their running sum, and the loss grows with the run. Over 4096 terms it is 0.13%
-# with weights of both signs, as trained ones have, and up to 7% if every term has one sign.
-MAX_FP8_RUN = 4096
-
 
 @triton.jit(do_not_specialize=["M"], repr=lambda kernel: f"swiglu_flex_gate_up_{kernel.constants['KERNEL']}")
 def swiglu_flex_gate_up(
@@ -156,11 +152,10 @@ def _plan(layout: str, activation: Activation, format: Format, *tensors: Any) ->
     hopper, multiprocessors = gpu(x.device)
     # A TMA store cannot stop at a row count that only the device knows.
     tma = hopper and live is None and k > 0 and all(map(addressable, (x, w_gate, w_up, q)))
-    tile, run = tiles.choose(m, n, k, 1, tma, multiprocessors), None
-    if k > MAX_FP8_RUN or tile.kernel != "tma":
-        # Adding each step in float32 takes a second accumulator, for which the widest tile has no registers.
-        tile = tiles.FP8_SUMMING if tile.n > 64 else tile
-        run = tile.k
+    tile = tiles.choose(m, n, k, 1, tma, multiprocessors)
+    # Hopper's FP8 tensor cores truncate their running sum, which loses 7% over 4096 terms of one sign. So each step is
+    # added in float32. That takes a second accumulator, for which the widest tile has no registers.
+    tile = tiles.FP8_SUMMING if tile.n > 64 else tile
     programs, options, up_first = tile.cover(m, n), tile.options, layout == "up_gate"
     strides = x.stride(), w_gate.stride(), q.stride()
     if tile.kernel == "tma":
@@ -176,7 +171,7 @@ def _plan(layout: str, activation: Activation, format: Format, *tensors: Any) ->
     vector_strides = int(x_scale.numel() > 1), *(1 if t is None else t.stride(0) for t in (gate_scale, b_gate))
     early = options["launch_pdl"] = starts_early(x.device)
     rounding = format.max, format.saturate, converts_in_hardware(x.device, format.saturate, checksum is not None)
-    modes = tile.kernel, up_first, alignment(w_gate, w_up), *rounding, run, early, constant(activation)
+    modes = tile.kernel, up_first, alignment(w_gate, w_up), *rounding, tile.k, early, constant(activation)
     return Plan(
         swiglu_flex_gate_up, programs, m, n, k, *strides, vector_strides, tile.m, tile.n, tile.k, *modes, **options
     )

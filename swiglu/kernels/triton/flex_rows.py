@@ -71,7 +71,11 @@ def block(x_ptr: tl.tensor, stride: tl.tensor, start: tl.tensor, width: tl.tenso
 
 def flex_rows(layout: None, activation: Activation, format: Format) -> Callable[..., bool]:
     launcher = Launcher(functools.partial(_plan, format), None, pairs={})
-    return lambda x, scale, *outputs: launcher(rows(x), None if scale is None else scale.contiguous(), *outputs)
+
+    def launch(x: Tensor, scale: Tensor | None, *outputs: Tensor | None) -> None:
+        launcher(rows(x), None if scale is None else scale.contiguous(), *outputs)
+
+    return launch
 
 
 def _plan(format: Format, x: Tensor, *_: Tensor | None) -> Plan | None:

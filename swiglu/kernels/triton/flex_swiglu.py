@@ -95,7 +95,11 @@ def swiglu_flex(
 
 def flex_swiglu(layout: str | None, activation: Activation, format: Format) -> Callable[..., bool]:
     launcher = Launcher(functools.partial(_plan, layout, activation, format), layout, pairs={0: -1})
-    return lambda x, x_scale, *rest: launcher(x, None, None if x_scale is None else x_scale.contiguous(), *rest)
+
+    def launch(x: Tensor, x_scale: Tensor | None, *rest: Tensor | None) -> None:
+        launcher(x, None, None if x_scale is None else x_scale.contiguous(), *rest)
+
+    return launch
 
 
 def _plan(

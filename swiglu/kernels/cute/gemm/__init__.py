@@ -2,8 +2,9 @@
 
 - `tiles.py`: the sizes, and which to take.
 - `scheduler.py`: which block computes which tile.
-- `pipeline.py`: the ring of buffers between the warp that loads and those that multiply.
-- `mainloop.py`: the kernel.
+- `pipeline.py`: the ring of stages between the warp that loads and those that multiply.
+- `mainloop.py`: what the producer and the consumers do.
+- `kernel.py`: shared memory, the warps' roles, and the launch.
 - `staging.py`: from the accumulator's layout to that of memory.
-- `gate_up.py` and `down_backward.py`: the two epilogues, and their launchers.
+- `gate_up.py`, `down_backward.py` and `flex_gate_up.py`: the epilogues, and their launchers.
 """

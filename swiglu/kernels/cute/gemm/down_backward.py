@@ -1,7 +1,8 @@
 """dy = d_out·Wd, with the activation's backward as its epilogue: d_gate, d_up and y again, in one pass.
 
 dy never reaches memory. The epilogue still moves 10 bytes an element, which takes about as long as the product at a K
-of 1400, so here it matters most that the other warpgroup multiplies meanwhile.
+of 1400, so here it matters most that the other warpgroup multiplies meanwhile. Each chunk of dy is read back from the
+warp's buffer as whole vectors, and from there on the epilogue is the elementwise kernel.
 """
 
 import functools
@@ -10,92 +11,104 @@ from typing import Any, NamedTuple
 
 import cutlass
 import torch
-from cutlass import Constexpr, Float32, Int64, Uint32, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute, range_constexpr
 from cutlass.cute import Tensor
 
 from swiglu.activation import Activation
 from swiglu.kernels.cute import vectors
 from swiglu.kernels.cute.activation import gated_backward
-from swiglu.kernels.cute.gemm import mainloop, operands, staging, tiles
+from swiglu.kernels.cute.gemm import kernel, operands, staging, tiles
+from swiglu.kernels.cute.gemm.mainloop import Product
+from swiglu.kernels.cute.gemm.scheduler import Place
 from swiglu.kernels.cute.launch import Launcher, Plan
-from swiglu.layout import rows
+from swiglu.layout import are_dense, rows
 
-WIDTH = staging.MOST_COLUMNS  # of a chunk, and of a piece of the weights
-
-
-@cute.jit
-def epilogue(activation: Constexpr, accumulator: Tensor, row: Uint32, column: Uint32, buffer: Any, sides: Any) -> None:
-    gate, up, d_gate, d_up, y = sides
-    slabs, across = cute.size(accumulator, mode=[1]), 2 * cute.size(accumulator, mode=[0]) // WIDTH
-    lanes, edge = 8 if cutlass.const_expr(up is not None) else 4, gate.shape[1]
-    prefetch(gate, up, row, column * across * WIDTH // lanes, slabs * 64, across * WIDTH // lanes)
-    # Rounded as cuBLAS would round it, dy leaves half of the accumulator's registers to the loads.
-    dy = cute.make_rmem_tensor(accumulator.shape, gate.element_type)
-    dy.store(accumulator.load().to(gate.element_type))
-    # A loop, since six copies of its body would crowd the instruction cache. Only the choice of registers is unrolled.
-    for c in cutlass.range(Uint32(slabs * across), unroll=1):
-        mine = staging.my_vectors(row + c // across * 64, (column * across + c % across) * WIDTH, WIDTH, lanes)
-        loaded = [vectors.load_gate_up(gate, up, vectors.clamp(at, edge)) for at in mine]
-        for j in range_constexpr(slabs * across):
-            if c == j:
-                staging.write(buffer, staging.chunk(dy, j // across, j % across * WIDTH, WIDTH))
-        dys = staging.read(buffer, WIDTH, lanes)
-        for i in range_constexpr(len(mine)):
-            results = gated_backward(dys[i].to(Float32), *loaded[i], activation)
-            if cute.elem_less(mine[i], edge):
-                vectors.store_gate_up(d_gate, d_up, mine[i], results[0], results[1])
-                vectors.store(y, mine[i], results[2])
-
-
-def prefetch(gate: Tensor, up: Tensor | None, row: Uint32, vector: Uint32, height: int, across: int) -> None:
-    """Ask for a tile of gate and up in L2, all at once, so that only the first chunk waits for memory."""
-    lines = across // 8  # of 128 bytes, in a row
-    for first in range(0, height * lines if PREFETCH[0] else 0, mainloop.GROUP):
-        line = first + Uint32(cute.arch.thread_idx()[0]) % mainloop.GROUP
-        at = vectors.clamp((vector + line % lines * 8, row + line // lines), gate.shape[1])
-        for view in (gate, up):
-            if view is not None:
-                cute.arch.prefetch(view[None, at].iterator.llvm_ptr, cache_level="L2")
-
-
-PREFETCH = [True]
+WIDTH = 64  # of a chunk, and of a piece of the weights: 128 bytes
 
 
 class Form(NamedTuple):
     tile: tiles.Tile
     activation: Activation
-    lanes: int
-    prefetch: bool
+    lanes: int  # 4 if gate and up are interleaved, since 16 bytes then hold four pairs, and otherwise 8
+
+
+@cute.jit
+def epilogue(form: Constexpr, accumulator: Tensor, place: Place, buffer: cute.Pointer, sides: Any) -> None:
+    gate, up, d_gate, d_up, y = sides
+    across, chunks = form.tile.n // WIDTH, form.tile.n // WIDTH * form.tile.m // 64
+    # Rounded as cuBLAS would round it, dy leaves half of the accumulator's registers to the loads.
+    dy = cute.make_rmem_tensor(accumulator.shape, gate.element_type)
+    dy.store(accumulator.load().to(gate.element_type))
+    coming = fetch(gate, up, my_vectors(form, place, Uint32(0)))
+    # A loop, since six copies of its body would crowd the instruction cache. Only the choice of registers is unrolled.
+    for c in cutlass.range(Uint32(chunks), unroll=1):
+        here = coming
+        if c + 1 < chunks:  # the next chunk's loads fly while this one is computed
+            coming = fetch(gate, up, my_vectors(form, place, c + 1))
+        cute.arch.sync_warp()
+        for j in range_constexpr(chunks):
+            if c == j:
+                staging.write(buffer, staging.chunk(dy, j // across, j % across * WIDTH, WIDTH).load())
+        cute.arch.sync_warp()
+        box = staging.as_vectors(staging.box(buffer, gate.element_type, WIDTH), form.lanes)
+        dys, mine = [vectors.load(box, at) for at in within(form.lanes)], my_vectors(form, place, c)
+        for i in range_constexpr(len(mine)):
+            results = gated_backward(dys[i].to(Float32), *vectors.gate_and_up(here[i]), form.activation)
+            # Only in the tile's own part: the gradients may replace gate and up, so the rest may be those already.
+            own = (mine[i][0] >= place.own_column // form.lanes) & (mine[i][1] >= place.own_row)
+            if own & cute.elem_less(mine[i], gate.shape[1]):
+                vectors.store_gate_up(d_gate, d_up, mine[i], results[0], results[1])
+                vectors.store(y, mine[i], results[2])
+
+
+def within(lanes: int) -> list[tuple[Uint32, Uint32]]:
+    """The (vector, row) of each of this thread's vectors in its warp's rows of a chunk."""
+    across, lane = WIDTH // lanes, staging.lane()
+    return [(lane % across, first + lane // across) for first in range(0, staging.ROWS, 32 // across)]
+
+
+def my_vectors(form: Form, place: Place, c: Uint32) -> list[tuple[Uint32, Uint32]]:
+    """The same in the whole matrix, for a tile's c-th chunk."""
+    across = form.tile.n // WIDTH
+    row, column = place.row + c // across * 64 + staging.first_row(), place.column + c % across * WIDTH
+    return [(column // form.lanes + vector, row + r) for vector, r in within(form.lanes)]
+
+
+def fetch(gate: Tensor, up: Tensor | None, places: list[Any]) -> list[Any]:
+    return [vectors.load_pair(gate, up, vectors.clamp(at, gate.shape[1])) for at in places]
 
 
 def host(stream: Any, dtype: Any, addresses: Sequence[Any], numbers: Sequence[Int64], form: Form) -> None:
-    m, n, k, h_stride, d_out_stride, w_stride = numbers[:6]
+    blocks, m, n, k, h_stride, d_out_stride, w_stride = numbers
     d_out = operands.matrix(dtype, addresses[0], (m, k), d_out_stride)
     w_down = operands.matrix(dtype, addresses[1], (n, k), w_stride, k_major=False)
-    h, dh = (operands.pair(dtype, addresses[i : i + 2], m, n, h_stride, form.lanes) for i in (2, 4))
-    sides = *h, *dh, operands.side(dtype, addresses[6], m, n, n, form.lanes)
-    product = mainloop.Product(form.tile, form.tile.n // WIDTH, False, functools.partial(epilogue, form.activation))
-    mainloop.launch("swiglu_cute_down_backward", stream, product, d_out, [w_down], sides, numbers[6:])
+
+    def side(address: Int64 | None, lanes: Any, stride: Int64) -> Tensor | None:
+        sizes, strides = (Int32(n) // form.lanes, Int32(m)), (cute.size(lanes), stride)
+        return None if address is None else vectors.view(dtype, address, lanes, sizes, strides)
+
+    if form.lanes == 8:
+        h_and_dh = [side(address, 8, h_stride) for address in addresses[2:6]]
+    else:
+        h_and_dh = [side(addresses[2], (2, 4), h_stride), None, side(addresses[4], (2, 4), h_stride), None]
+    sides = *h_and_dh, side(addresses[6], form.lanes, n)
+    product = Product(dtype, form.tile, 1, WIDTH, False, staging.ROWS * WIDTH * 2, functools.partial(epilogue, form))
+    kernel.launch("swiglu_cute_down_backward", stream, blocks, product, d_out, [w_down], sides)
 
 
 def plan(
-    layout: str | None,
-    activation: Activation,
-    may_decline: bool,
-    d_out: torch.Tensor,
-    w_down: torch.Tensor,
-    *views: Any,
+    layout: str | None, activation: Activation, may_decline: bool, d_out: Any, w_down: Any, *views: torch.Tensor | None
 ) -> Plan | None:
     d_out = rows(d_out)
-    (m, k), n = d_out.shape, w_down.shape[1]
+    (m, k), n, multiprocessors = d_out.shape, w_down.shape[1], operands.multiprocessors(d_out.device)
     h_stride, step = 2 * n if layout else n, 2 if layout == "interleaved" else 1
-    if not (operands.suit(d_out, [w_down], n) and operands.dense(views[:4], step, h_stride)):
+    aligned = all(view is not None and view.data_ptr() % 16 == 0 for view in views[:4:step])
+    if not (operands.suit(d_out, [w_down], n) and aligned and are_dense(views[:4], layout)):
         return None
-    if (tile := tiles.down_backward(m, n, k, operands.multiprocessors(d_out.device), may_decline)) is None:
+    if (tile := tiles.down_backward(m, n, k, multiprocessors, may_decline)) is None:
         return None
-    schedule = operands.schedule(tile, m, -(-n // tile.n), d_out.device)
-    numbers = [m, n, k, h_stride, d_out.stride(0), w_down.stride(0), *schedule]
-    return Plan(host, Form(tile, activation, 8 // step, PREFETCH[0]), numbers)
+    numbers = [min(tile.cover(m, n), multiprocessors), m, n, k, h_stride, d_out.stride(0), w_down.stride(0)]
+    return Plan(host, Form(tile, activation, 8 // step), numbers)
 
 
 def down_backward(layout: str | None, activation: Activation, may_decline: bool) -> Callable[..., bool]:

@@ -4,88 +4,93 @@ The left half of the accumulator is gate and the right half up, and a thread hol
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
-from cutlass.cute import Tensor, TensorSSA
+from cutlass import Int64, cute
+from cutlass.cute import Tensor
 
 from swiglu.activation import Activation
 from swiglu.kernels.cute import vectors
 from swiglu.kernels.cute.activation import gated
-from swiglu.kernels.cute.gemm import mainloop, operands, staging, tiles
+from swiglu.kernels.cute.gemm import kernel, operands, staging, tiles, tma
+from swiglu.kernels.cute.gemm.mainloop import Product
+from swiglu.kernels.cute.gemm.scheduler import Place
 from swiglu.kernels.cute.launch import Launcher, Plan
 from swiglu.layout import rows
-
-
-def epilogue(activation: Activation, accumulator: Tensor, row: Uint32, column: Uint32, buffer: Any, sides: Any) -> None:
-    b_gate, b_up, y, h_gate, h_up = sides
-    half, lanes = cute.size(accumulator, mode=[0]), y.shape[0]  # a thread holds 2 rows of a quarter of the columns
-    width = staging.chunk_width(half)
-
-    def as_vectors(values: TensorSSA) -> list[TensorSSA]:
-        staging.write(buffer, values)
-        return staging.read(buffer, width, lanes)
-
-    for first in range(0, half, width):
-        start = column * half + first
-        for slab in range(cute.size(accumulator, mode=[1])):
-            gate = biased(staging.chunk(accumulator, slab, first, width), b_gate, start)
-            up = biased(staging.chunk(accumulator, slab, half + first, width), b_up, start)
-            mine = staging.my_vectors(row + 64 * slab, start, width, lanes)
-            if h_gate is not None:
-                for at, gates, ups in zip(mine, as_vectors(gate), as_vectors(up), strict=True):
-                    if_inside(at, y, vectors.store_gate_up, (h_gate, h_up, at, gates, ups))
-            for at, values in zip(mine, as_vectors(gated(gate, up, activation)), strict=True):
-                if_inside(at, y, vectors.store, (y, at, values))
-
-
-def biased(values: TensorSSA, bias: Tensor | None, start: Uint32) -> TensorSSA:
-    if bias is None:
-        return values
-    terms = cute.make_rmem_tensor(values.shape, Float32)
-    for i, column in enumerate(staging.my_columns(2 * cute.size(values.shape))):
-        terms[i] = bias[vectors.clamp(start + column, bias.shape)].to(Float32)
-    return values + terms.load()
-
-
-@cute.jit
-def if_inside(at: Any, y: Tensor, store: Constexpr, arguments: Any) -> None:
-    if cute.elem_less(at, y.shape[1]):
-        store(*arguments)
 
 
 class Form(NamedTuple):
     tile: tiles.Tile
     activation: Activation
-    lanes: int
+    paired: bool  # the pre-activations are wanted, and interleaved
+
+    @property
+    def width(self) -> int:
+        """Of a chunk. Pairs fill a slot with half the columns, and two activations need the registers."""
+        narrow = self.paired or self.activation.name == "gelu" or self.activation.alpha != 1
+        return math.gcd(self.tile.n // 2, 16 if narrow else 32)
+
+
+def prologue(form: Form, accumulator: Tensor, place: Place, sides: Any) -> Any:
+    """The sum starts from the biases, which the epilogue would have no registers for."""
+    (biases, outputs), half = sides, form.tile.n // 2
+    for side, bias in enumerate(biases):
+        if bias is not None:
+            values = staging.spread(staging.load_columns(bias, place.column, half), 0, half)
+            for slab in range(form.tile.m // 64):
+                staging.chunk(accumulator, slab, side * half, half).store(values)
+    return outputs
+
+
+def epilogue(form: Form, dtype: Any, accumulator: Tensor, place: Place, buffer: cute.Pointer, outputs: Any) -> None:
+    """Where tiles overlap, both store the same bits."""
+    (y, h), half, width = outputs, form.tile.n // 2, form.width
+    outbox = staging.Outbox(buffer, form.tile.spare_bytes)
+    for first, slab in itertools.product(range(0, half, width), range(form.tile.m // 64)):
+        row, column = place.row + 64 * slab, place.column + first
+        pair = [staging.chunk(accumulator, slab, side + first, width).load() for side in (0, half)]
+        if form.paired:
+            outbox.send(h[0], row, 2 * column, vectors.interleave(*pair).to(dtype), neighbours=4)
+        else:
+            for copy, values in zip(h, pair, strict=False):
+                outbox.send(copy, row, column, values.to(dtype))
+        outbox.send(y, row, column, gated(pair[0], pair[1], form.activation).to(dtype))
 
 
 def host(stream: Any, dtype: Any, addresses: Sequence[Any], numbers: Sequence[Int64], form: Form) -> None:
-    m, n, k, h_stride, *strides = numbers[:9]
+    (blocks, m, n, k, h_stride, *strides), tile = numbers, form.tile
     x, *weights = (operands.matrix(dtype, addresses[i], (n if i else m, k), strides[i]) for i in range(3))
-    biases = [
-        None if a is None else cute.make_tensor(vectors.pointer(dtype, a), cute.make_layout(Int32(n), stride=stride))
-        for a, stride in zip(addresses[3:5], strides[3:], strict=True)
-    ]
-    y = operands.side(dtype, addresses[5], m, n, n, form.lanes)
-    sides = *biases, y, *operands.pair(dtype, addresses[6:], m, n, h_stride, form.lanes)
-    product = mainloop.Product(form.tile, 1, True, functools.partial(epilogue, form.activation))
-    mainloop.launch("swiglu_cute_gate_up", stream, product, x, weights, sides, numbers[9:])
+    biases = tuple(operands.vector(dtype, addresses[i], n, strides[i]) for i in (3, 4))
+
+    def output(address: Int64, stride: Int64, spread: int = 1) -> tma.Copy:
+        box = staging.ROWS, spread * form.width
+        return tma.storer(operands.matrix(dtype, address, (m, spread * n), stride), box)
+
+    h = (
+        [output(addresses[6], h_stride, 2)]
+        if form.paired
+        else [output(a, h_stride) for a in addresses[6:] if a is not None]
+    )
+    ends = functools.partial(epilogue, form, dtype), functools.partial(prologue, form)
+    product = Product(dtype, tile, 2, tile.n // 2, True, tile.spare_bytes, *ends)
+    sides = biases, (output(addresses[5], n), tuple(h))
+    kernel.launch("swiglu_cute_gate_up", stream, blocks, product, x, weights, sides)
 
 
 def plan(layout: str | None, activation: Activation, may_decline: bool, x: torch.Tensor, *views: Any) -> Plan | None:
     x, (w_gate, w_up, b_gate, b_up, _, h, _) = rows(x), views
-    (m, k), n = x.shape, w_gate.shape[0]
+    (m, k), n, multiprocessors = x.shape, w_gate.shape[0], operands.multiprocessors(x.device)
     if not operands.suit(x, (w_gate, w_up), n):
         return None
-    if (tile := tiles.gate_up(m, n, k, operands.multiprocessors(x.device), may_decline)) is None:
+    if (tile := tiles.gate_up(m, n, k, multiprocessors, may_decline)) is None:
         return None
     strides = [0 if t is None else t.stride(0) for t in (x, w_gate, w_up, b_gate, b_up)]
-    schedule = operands.schedule(tile, m, -(-2 * n // tile.n), x.device)
-    lanes = 4 if layout == "interleaved" and h is not None else 8
-    return Plan(host, Form(tile, activation, lanes), [m, n, k, 2 * n if layout else n, *strides, *schedule])
+    numbers = [min(tile.cover(m, 2 * n), multiprocessors), m, n, k, 2 * n if layout else n, *strides]
+    return Plan(host, Form(tile, activation, layout == "interleaved" and h is not None), numbers)
 
 
 def gate_up(layout: str | None, activation: Activation, may_decline: bool) -> Callable[..., bool]:

@@ -1,218 +1,165 @@
-"""One persistent, warp-specialised product, tokens · weights, that hands each finished tile to an epilogue.
+"""The main loop of a product, tokens · weights, which hands each finished tile to an epilogue.
 
-A block has three warpgroups. One warp of the first is the producer: it only issues TMA loads, as far ahead as the ring
-allows. The other two are consumers, which issue wgmma. With `tile.turns` they take whole tiles in turn, so that the
-tensor cores work for one while the other runs its epilogue.
+One warp is the producer: it only issues TMA loads, as far ahead as the ring allows. Two warpgroups are the consumers,
+which issue wgmma. With `tile.turns` they take whole tiles in turn, so that the tensor cores work for one while the
+other runs its epilogue.
 
 A stage of the weights is made of pieces, each loaded by one TMA copy. For the gate-up product they are a block of Wg
-and the same block of Wu, wherever those lie. The blocks of a cluster load the pieces between them, and multicast.
+and the same block of Wu, wherever those lie, so no layout is repacked.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int16, Int64, Uint32, const_expr, cute, range_constexpr
+from cutlass import Constexpr, Float32, Uint32, const_expr, cute, range_constexpr
 from cutlass.cute import Tensor
-from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from swiglu.kernels.cute.gemm import pipeline, scheduler, staging
-from swiglu.kernels.cute.gemm.scheduler import Schedule
-from swiglu.kernels.cute.gemm.tiles import K_STEP, Tile
-from swiglu.kernels.cute.launch import named
+from swiglu.kernels.cute.gemm import pipeline, scheduler, tma
+from swiglu.kernels.cute.gemm.tiles import STEP_BYTES, Tile
 
 GROUP = 128  # threads in a warpgroup
-# The producer's warpgroup hands its registers to the consumers: (24 + 2 × 240) × 128 of the 65536.
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 
 
 class Product(NamedTuple):
     """What is compiled in."""
 
+    dtype: Any
     tile: Tile
-    pieces: int  # of each weight matrix, in a stage
+    matrices: int  # of weights, which lie side by side in the accumulator
+    piece: int  # the columns of one matrix that one copy loads
     k_major: bool  # the weights are contiguous along K, and not along N
-    epilogue: Callable[..., None]  # (accumulator, first token, tile column, this warp's staging buffer, operands)
+    buffer_bytes: int  # of shared memory, that each consumer warp's epilogue gets
+    epilogue: Callable[..., None]  # (accumulator, place, buffer, operands)
+    # Runs before a tile's products, and returns the epilogue's operands. It may start their loads, or the sum.
+    prologue: Callable[..., Any] = lambda accumulator, place, operands: operands
+
+    @property
+    def k_step(self) -> int:
+        return STEP_BYTES * 8 // self.dtype.width
+
+    @property
+    def run(self) -> int:
+        """K is padded to a multiple of this many steps, which `sum_in_runs` takes at a time."""
+        return 2 if self.dtype.width == 8 else 1
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        return self.tile.tokens, self.tile.n // self.matrices
 
 
-def launch(
-    name: str,
-    stream: Any,
-    product: Product,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    operands: Any,
-    numbers: Sequence[Any],
-) -> None:
-    """`x` is (M, K) and each of `weights` is (N, K). `numbers` are the number of blocks, then a `Schedule`."""
-    tile, dtype = product.tile, x.element_type
-    x_layout, w_layout = stage_layouts(product, dtype)
-    piece = (tile.n // (len(weights) * product.pieces), K_STEP)
-    piece_layout = swizzled(dtype, piece, product.k_major)
-    w_copy = cpasync.CopyBulkTensorTileG2SMulticastOp() if tile.cluster > 1 else cpasync.CopyBulkTensorTileG2SOp()
-    x_load = tuple(cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), x, x_layout, (tile.tokens, K_STEP)))
-    w_loads = tuple(tuple(cpasync.make_tiled_tma_atom(w_copy, w, piece_layout, piece)) for w in weights)
-    blocks, *schedule = map(Uint32, numbers)
-    named(name)(kernel)(x_load, w_loads, Schedule(*schedule), operands, product, dtype).launch(
-        grid=[blocks, 1, 1],
-        block=[3 * GROUP, 1, 1],
-        cluster=[tile.cluster, 1, 1] if tile.cluster > 1 else None,
-        smem=tile.stages * (tile.stage_bytes + 16) + 8 * staging.ELEMENTS * 2,
-        min_blocks_per_mp=1,
-        stream=stream,
-    )
+class Work(NamedTuple):
+    """What a block's producer and consumers share."""
 
-
-def swizzled(dtype: Any, shape: tuple[int, ...], k_major: bool = True) -> cute.ComposedLayout:
-    """A layout that TMA can write and wgmma can read without bank conflicts."""
-    kinds = warpgroup.SmemLayoutAtomKind
-    atom = warpgroup.make_smem_layout_atom(kinds.K_SW128 if k_major else kinds.MN_SW128, dtype)
-    return cute.tile_to_shape(atom, shape, order=(1, 0, 2)[: len(shape)])
-
-
-def stage_layouts(product: Product, dtype: Any) -> tuple[cute.ComposedLayout, ...]:
-    tile = product.tile
-    x_shape, w_shape = (tile.tokens, K_STEP, tile.stages), (tile.n, K_STEP, tile.stages)
-    return swizzled(dtype, x_shape), swizzled(dtype, w_shape, product.k_major)
-
-
-def shared_memory(product: Product, dtype: Any) -> tuple[Any, ...]:
-    """The stages of tokens and of weights, a staging buffer for each consumer warp, and the barriers."""
-    free, stages = cute.arch.get_dyn_smem(dtype, alignment=1024), []  # a swizzle repeats every 1024 bytes
-    for layout in stage_layouts(product, dtype):
-        stages.append(cute.make_tensor(cute.recast_ptr(free, layout.inner), layout.outer))
-        free += cute.size(layout)
-    buffers = cute.make_tensor(free, cute.make_layout((staging.ELEMENTS, 8)))
-    return *stages, buffers, cute.recast_ptr(free + cute.size(buffers), dtype=Int64)
-
-
-@cute.kernel
-def kernel(x_load: Any, w_loads: Any, schedule: Schedule, operands: Any, product: Constexpr, dtype: Constexpr) -> None:
-    tile = product.tile
-    x_stages, w_stages, buffers, ring = shared_memory(product, dtype)
-    # Told that the K loop always runs, LLVM keeps an epilogue's first instructions behind the wait for wgmma.
-    steps = Uint32(max(cute.ceil_div(x_load[1].shape[1], K_STEP), 1))
-    warp = Uint32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
-    if warp == 1:
-        for i in range_constexpr(1 + len(w_loads)):
-            cpasync.prefetch_descriptor((x_load, *w_loads)[i][0])
-    pipeline.create(ring, tile)
-
-    if warp < 4:
-        cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-        if warp == 0:
-            produce(x_load, w_loads, x_stages, w_stages, ring, schedule, steps, product)
-    else:
-        cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-        buffer = buffers[None, warp - 4].iterator
-        consume(warp // 4 - 1, x_stages, w_stages, ring, schedule, steps, buffer, operands, product)
+    x_stages: Tensor
+    w_stages: Tensor
+    ring: cute.Pointer
+    shape: tuple[Uint32, Uint32]  # of the output
+    steps: Uint32  # along K, in a tile
 
 
 @cute.jit
-def produce(
-    x_load: Any,
-    w_loads: Any,
-    x_stages: Tensor,
-    w_stages: Tensor,
-    ring: cute.Pointer,
-    schedule: Schedule,
-    steps: Uint32,
-    product: Constexpr,
-) -> None:
-    tile = product.tile
-    pieces = len(w_loads) * product.pieces
-    rank = Uint32(cute.arch.block_idx()[0]) % tile.cluster
-    tiles = scheduler.count(schedule, tile.cluster)
-    for i in range(tiles):
-        row, column = scheduler.place(schedule, tile.cluster, i)
+def produce(x: Any, weights: Any, work: Work, product: Constexpr) -> None:
+    x_stages, w_stages, ring, shape, steps = work
+    tile, each = product.tile, product.output_tile[1] // product.piece
+    for i in range(scheduler.count(shape, product.output_tile)):
+        place = scheduler.place(shape, product.output_tile, i)
         for k in cutlass.range(steps, unroll=1):
             step = i * steps + k
             pipeline.wait_until_empty(ring, tile, step)
-            full = pipeline.announce(ring, tile, step, tile.stage_bytes)
-            load(x_load, (row, k), x_stages[None, None, step % tile.stages], full)
-            for p in range_constexpr(pieces):
-                if rank == p % tile.cluster:
-                    piece = cute.local_tile(
-                        w_stages[None, None, step % tile.stages], (tile.n // pieces, K_STEP), (p, 0)
-                    )
-                    at = column * product.pieces + p % product.pieces, k
-                    load(w_loads[p // product.pieces], at, piece, full, tile.cluster)
-    if const_expr(tile.cluster > 1):  # a block must outlive the others' last arrivals at its barriers
-        for late in range(tile.stages):
-            pipeline.wait_until_empty(ring, tile, tiles * steps + late)
-
-
-def load(source: Any, at: Any, destination: Tensor, barrier: cute.Pointer, blocks: int = 1) -> None:
-    """One TMA copy, into the same place in so many blocks. What lies past the matrix's edge arrives as zeros."""
-    atom, coordinates = source
-    box = cute.local_tile(coordinates, tuple(map(cute.size, destination.shape)), at)
-    to, box = cpasync.tma_partition(
-        atom, 0, cute.make_layout(1), *(cute.group_modes(t, 0, 2) for t in (destination, box))
-    )
-    cute.copy(atom, box, to, tma_bar_ptr=barrier, **({"mcast_mask": Int16(2**blocks - 1)} if blocks > 1 else {}))
+            full, stage = pipeline.announce(ring, tile, step), step % tile.stages
+            tma.load(x, (place.row, k * product.k_step), x_stages[None, None, stage], full)
+            for p in range_constexpr(tile.n // product.piece):
+                piece = cute.local_tile(w_stages[None, None, stage], (product.piece, product.k_step), (p, 0))
+                tma.load(weights[p // each], (place.column + p % each * product.piece, k * product.k_step), piece, full)
 
 
 @cute.jit
-def consume(
-    group: Uint32,
-    x_stages: Tensor,
-    w_stages: Tensor,
-    ring: cute.Pointer,
-    schedule: Schedule,
-    steps: Uint32,
-    buffer: cute.Pointer,
-    operands: Any,
-    product: Constexpr,
-) -> None:
-    tile, epilogue = product.tile, product.epilogue
-    mma = instruction(product, x_stages.element_type)
+def consume(group: Uint32, buffer: cute.Pointer, operands: Any, work: Work, product: Constexpr) -> None:
+    """`group` is 0 or 1."""
+    x_stages, w_stages, ring, shape, steps = work
+    tile, prologue, epilogue = product.tile, product.prologue, product.epilogue
     part = 0 if const_expr(tile.turns) else group  # of the block's tokens
+    my_x, mma = cute.local_tile(x_stages, (tile.m, product.k_step), (part, 0, None)), instruction(product)
     # wgmma reads shared memory itself, so these fragments are descriptors and not registers.
-    xs = mma.make_fragment_A(mma.get_slice(0).partition_A(cute.local_tile(x_stages, (tile.m, K_STEP), (part, 0, None))))
-    ws = mma.make_fragment_B(mma.get_slice(0).partition_B(w_stages))
-    accumulator = cute.make_rmem_tensor(mma.partition_shape_C((tile.m, tile.n)), Float32)
+    fragments = (
+        mma.make_fragment_A(mma.get_slice(0).partition_A(my_x)),
+        mma.make_fragment_B(mma.get_slice(0).partition_B(w_stages)),
+    )
+    total = cute.make_rmem_tensor(mma.partition_shape_C((tile.m, tile.n)), Float32)
 
-    tiles = scheduler.count(schedule, tile.cluster)
+    tiles = scheduler.count(shape, product.output_tile)
     for i in range(group - part, tiles, 2 if const_expr(tile.turns) else 1):
-        clear(accumulator)
-        if const_expr(tile.turns):  # noqa: SIM102, since one test is made while tracing and the other on the GPU
-            if i > 0:
-                cute.arch.barrier(barrier_id=1 + group, number_of_threads=2 * GROUP)  # wait for my turn
-        for k in cutlass.range(steps, unroll=1):
-            step = i * steps + k
-            pipeline.wait_until_full(ring, tile, step)
-            multiply(
-                mma, accumulator, xs[None, None, None, step % tile.stages], ws[None, None, None, step % tile.stages]
-            )
-            warpgroup.wait_group(1)  # this step stays in flight, and the one before it has finished
-            if k > 0:
-                pipeline.release(ring, tile, step - 1)
-        if const_expr(tile.turns):  # noqa: SIM102
-            if i + 1 < tiles:
-                cute.arch.barrier_arrive(barrier_id=2 - group, number_of_threads=2 * GROUP)  # the other's turn
-        warpgroup.wait_group(0)
-        pipeline.release(ring, tile, (i + 1) * steps - 1)
-        row, column = scheduler.place(schedule, tile.cluster, i)
-        epilogue(accumulator, row * tile.tokens + part * tile.m, column, buffer, operands)
+        place = scheduler.place(shape, product.output_tile, i)
+        place = scheduler.Place(place.row + part * tile.m, *place[1:])
+        clear(total)
+        prepared = prologue(total, place, operands)
+        if tile.turns & (i > 0):
+            cute.arch.barrier(barrier_id=1 + group, number_of_threads=2 * GROUP)  # wait for my turn
+        summing = sum_in_runs if const_expr(product.run > 1) else sum_at_once
+        summing(total, fragments, ring, i * steps, steps, product)
+        if tile.turns & (i + 1 < tiles):
+            cute.arch.barrier_arrive(barrier_id=2 - group, number_of_threads=2 * GROUP)  # the other's turn
+        if const_expr(product.run == 1):  # the last step was still in flight, so the tensor cores never paused
+            warpgroup.wait_group(0)
+            pipeline.release(ring, tile, (i + 1) * steps - 1)
+        epilogue(total, place, buffer, prepared)
+    cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores that read it
 
 
-def instruction(product: Product, dtype: Any) -> cute.TiledMma:
-    """wgmma of 64 × n × 16, adding to its accumulator."""
-    major = OperandMajorMode.K if product.k_major else OperandMajorMode.MN
-    shape = 64, product.tile.n, 16
-    operation = warpgroup.MmaF16BF16Op(dtype, Float32, shape, warpgroup.OperandSource.SMEM, OperandMajorMode.K, major)
+@cute.jit
+def sum_at_once(total: Tensor, fragments: Any, ring: Any, first: Uint32, steps: Uint32, product: Constexpr) -> None:
+    """The K loop. It leaves its last step in flight."""
+    for k in cutlass.range(steps, unroll=1):
+        pipeline.wait_until_full(ring, product.tile, first + k)
+        multiply(total, fragments, first + k, product)
+        warpgroup.wait_group(1)  # this step stays in flight, and the one before it has finished
+        if k > 0:
+            pipeline.release(ring, product.tile, first + k - 1)
+
+
+@cute.jit
+def sum_in_runs(total: Tensor, fragments: Any, ring: Any, first: Uint32, steps: Uint32, product: Constexpr) -> None:
+    """The K loop in FP8, whose tensor cores truncate a running sum: 7% is lost over 4096 terms of one sign.
+
+    So each run of 256 terms starts from zero, and is added in float32 while the other warpgroup has the tensor cores.
+    """
+    partial = cute.make_rmem_tensor(total.shape, Float32)
+    clear(partial)
+    for run in cutlass.range(steps // 2, unroll=1):
+        k = first + 2 * run
+        for j in range_constexpr(2):
+            pipeline.wait_until_full(ring, product.tile, k + j)
+            multiply(partial, fragments, k + j, product, add=j > 0)
+        for j in range_constexpr(2):
+            warpgroup.wait_group(1 - j)
+            pipeline.release(ring, product.tile, k + j)
+        add_to(total, partial)
+
+
+def instruction(product: Product, add: bool = True) -> cute.TiledMma:
+    """wgmma of 64 tokens, n columns and 32 bytes of K, which adds to its accumulator or overwrites it."""
+    dtype, majors = product.dtype, (OperandMajorMode.K, OperandMajorMode.K if product.k_major else OperandMajorMode.MN)
+    rest = Float32, (64, product.tile.n, product.k_step // 4), warpgroup.OperandSource.SMEM, *majors
+    operation = warpgroup.MmaF8Op(dtype, dtype, *rest) if dtype.width == 8 else warpgroup.MmaF16BF16Op(dtype, *rest)
     mma = cute.make_tiled_mma(operation)
-    mma.set(warpgroup.Field.ACCUMULATE, True)
+    mma.set(warpgroup.Field.ACCUMULATE, add)
     return mma
 
 
-def clear(accumulator: Tensor) -> None:
-    accumulator.fill(0.0)
-
-
-def multiply(mma: cute.TiledMma, accumulator: Tensor, xs: Tensor, ws: Tensor) -> None:
-    """Start one stage's products."""
+def multiply(total: Tensor, fragments: Any, step: Uint32, product: Product, add: bool = True) -> None:
+    """Start one step's products."""
     warpgroup.fence()
-    for k in range(K_STEP // 16):
-        cute.gemm(mma, accumulator, xs[None, None, k], ws[None, None, k], accumulator)
+    for k in range(4):
+        x, w = (fragment[None, None, k, step % product.tile.stages] for fragment in fragments)
+        cute.gemm(instruction(product, add or k > 0), total, x, w, total)
     warpgroup.commit_group()
+
+
+def clear(total: Tensor) -> None:
+    total.fill(0.0)
+
+
+def add_to(total: Tensor, partial: Tensor) -> None:
+    total.store(total.load() + partial.load())

@@ -1,4 +1,4 @@
-"""What the two products ask of their operands, and how these reach the kernel."""
+"""What the products ask of their operands, and how these reach the kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,6 @@ import torch
 from cutlass import Int32, Int64, cute
 
 from swiglu.kernels.cute import vectors
-from swiglu.kernels.cute.gemm import tiles
-from swiglu.kernels.cute.gemm.tiles import Tile
 from swiglu.layout import addressable
 
 
@@ -21,52 +19,26 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def suit(x: torch.Tensor, weights: Sequence[torch.Tensor], n: int) -> bool:
-    """Whether the main loop can multiply these, for an output that is n wide."""
+    """Whether the main loop can multiply these, into an output that is n wide and has aligned rows."""
     return (
-        x.element_size() == 2
+        x.element_size() <= 2
         and multiprocessors(x.device) > 0
-        and n % 8 == 0
+        and n * x.element_size() % 16 == 0
         and 0 < min(n, *x.shape) <= max(n, *x.shape) < 2**30
         and all(map(addressable, (x, *weights)))
     )
 
 
-def dense(views: Sequence[torch.Tensor | None], step: int, row_stride: int) -> bool:
-    """Whether each view that is given has aligned rows this far apart, and elements `step` apart."""
-    for i, view in enumerate(views):
-        if view is not None:
-            want = torch.empty((*view.shape[:-1], row_stride), device="meta").stride()[:-1]
-            if any(n > 1 and s != w for n, s, w in zip(view.shape, view.stride(), (*want, step), strict=True)):
-                return False
-            if view.data_ptr() % 16 != i % step * view.element_size():
-                return False
-    return True
-
-
-def schedule(tile: Tile, m: int, columns: int, device: torch.device) -> list[int]:
-    """The number of blocks, then a `Schedule`."""
-    stacks = -(-m // (tile.tokens * tile.cluster))
-    clusters = min(stacks * columns, multiprocessors(device) // tile.cluster)
-    return [clusters * tile.cluster, stacks, columns, tiles.BAND]
-
-
 def matrix(dtype: Any, address: Int64, shape: tuple[Int64, Int64], stride: Int64, k_major: bool = True) -> cute.Tensor:
-    """An operand of the main loop, as (tokens or columns, K)."""
-    stride = cute.assume(stride, divby=8)
+    """For TMA. Its second mode is the contiguous one, unless `k_major` is False."""
+    aligned = 128 // dtype.width
+    stride = cute.assume(stride, divby=aligned)
     layout = cute.make_layout(tuple(map(Int32, shape)), stride=(stride, 1) if k_major else (1, stride))
-    return cute.make_tensor(vectors.pointer(dtype, address, 8), layout)
+    return cute.make_tensor(vectors.pointer(dtype, address, aligned), layout)
 
 
-def side(dtype: Any, address: Int64 | None, m: Int64, n: Int64, stride: Int64, lanes: Any) -> cute.Tensor | None:
-    """An operand of an epilogue, as (lanes, (vector, row))."""
+def vector(dtype: Any, address: Int64 | None, size: Int64, stride: Int64) -> cute.Tensor | None:
+    """A bias, or scales."""
     if address is None:
         return None
-    across = Int32(n) // (lanes[1] if isinstance(lanes, tuple) else lanes)
-    return vectors.view(dtype, address, lanes, (across, Int32(m)), (cute.size(lanes), stride))
-
-
-def pair(dtype: Any, addresses: Sequence[Any], m: Int64, n: Int64, stride: Int64, lanes: int) -> tuple[Any, Any]:
-    """Gate and up. With 4 lanes they are interleaved, and 16 bytes hold four pairs."""
-    if lanes == 4:
-        return side(dtype, addresses[0], m, n, stride, (2, 4)), None
-    return side(dtype, addresses[0], m, n, stride, lanes), side(dtype, addresses[1], m, n, stride, lanes)
+    return cute.make_tensor(vectors.pointer(dtype, address), cute.make_layout(Int32(size), stride=stride))

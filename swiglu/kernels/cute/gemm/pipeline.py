@@ -2,13 +2,13 @@
 
 Steps along K are numbered through all of a block's tiles, and step s uses stage s mod stages. Each stage has two
 mbarriers. `full` completes when the producer has arrived and the bytes that it announced have landed. `empty` completes
-when every warp that reads the stage has arrived, in every block of the cluster, since a load writes to all of them.
+when every warp that reads the stage has arrived.
 
 A barrier completes once a lap of the ring, and a wait names the lap by its parity alone. So no one may wait for a step
 before the same stage's previous step has been loaded.
 """
 
-from cutlass import Constexpr, Uint32, const_expr, cute, range_constexpr
+from cutlass import Constexpr, Uint32, cute, range_constexpr
 
 from swiglu.kernels.cute.gemm.tiles import Tile
 
@@ -19,13 +19,9 @@ def create(ring: cute.Pointer, tile: Constexpr) -> None:
     if cute.arch.thread_idx()[0] == 0:
         for stage in range_constexpr(tile.stages):
             cute.arch.mbarrier_init(ring + stage, 1)
-            cute.arch.mbarrier_init(ring + tile.stages + stage, (4 if tile.turns else 8) * tile.cluster)
+            cute.arch.mbarrier_init(ring + tile.stages + stage, 4 if tile.turns else 8)
     cute.arch.mbarrier_init_fence()
-    if const_expr(tile.cluster > 1):
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()
-    else:
-        cute.arch.sync_threads()
+    cute.arch.sync_threads()
 
 
 def wait_until_empty(ring: cute.Pointer, tile: Tile, step: Uint32) -> None:
@@ -33,11 +29,11 @@ def wait_until_empty(ring: cute.Pointer, tile: Tile, step: Uint32) -> None:
     cute.arch.mbarrier_wait(ring + tile.stages + step % tile.stages, (step // tile.stages + 1) % 2)
 
 
-def announce(ring: cute.Pointer, tile: Tile, step: Uint32, size: int) -> cute.Pointer:
-    """Say how many bytes are coming. Returns the barrier that the loads must report to."""
+def announce(ring: cute.Pointer, tile: Tile, step: Uint32) -> cute.Pointer:
+    """Say that a stage's bytes are coming. Returns the barrier that the loads must report to."""
     full = ring + step % tile.stages
     with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive_and_expect_tx(full, size)
+        cute.arch.mbarrier_arrive_and_expect_tx(full, tile.stage_bytes)
     return full
 
 
@@ -45,11 +41,7 @@ def wait_until_full(ring: cute.Pointer, tile: Tile, step: Uint32) -> None:
     cute.arch.mbarrier_wait(ring + step % tile.stages, step // tile.stages % 2)
 
 
-@cute.jit
-def release(ring: cute.Pointer, tile: Constexpr, step: Uint32) -> None:
-    """This warp has read the stage. Lane i tells block i of the cluster."""
-    lane = Uint32(cute.arch.lane_idx())
-    if lane < tile.cluster:
-        cute.arch.mbarrier_arrive(
-            ring + tile.stages + step % tile.stages, lane if const_expr(tile.cluster > 1) else None
-        )
+def release(ring: cute.Pointer, tile: Tile, step: Uint32) -> None:
+    """This warp has read the stage."""
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive(ring + tile.stages + step % tile.stages)

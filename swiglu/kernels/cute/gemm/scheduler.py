@@ -1,37 +1,48 @@
 """Which block computes which tile.
 
-The grid is persistent: one block a multiprocessor, each with a fixed list of tiles. The blocks of a cluster take tiles
-that lie one above the other, and so need the same weights. Such stacks are numbered down the columns of a band of
-rows, so that those in flight at one time share tokens and weights in L2, and are dealt to the clusters like cards.
+The grid is persistent: one block a multiprocessor, to which tiles are dealt like cards. They are numbered down the
+columns of a band of rows, so that those in flight at one time share tokens and weights in L2.
 """
 
 from typing import NamedTuple
 
 from cutlass import Constexpr, Uint32, cute
 
-
-class Schedule(NamedTuple):
-    """All in stacks."""
-
-    rows: Uint32
-    columns: Uint32
-    band: Uint32
+BAND = 8
 
 
-def count(schedule: Schedule, cluster: int) -> Uint32:
-    """How many tiles this block has."""
-    me, clusters = Uint32(cute.arch.block_idx()[0]) // cluster, Uint32(cute.arch.grid_dim()[0]) // cluster
-    return (schedule.rows * schedule.columns - me + clusters - 1) // clusters
+class Place(NamedTuple):
+    """Where a tile starts, in elements of the output."""
+
+    row: Uint32
+    column: Uint32
+    # A tile that would cross an edge is moved back to end at it, and so overlaps the one before. TMA would fill in
+    # zeros, but takes almost four times as long over a row of those. These say where the tile's own part starts.
+    own_row: Uint32
+    own_column: Uint32
+
+
+def count(shape: tuple[Uint32, Uint32], tile: tuple[int, int]) -> Uint32:
+    """How many tiles this block has, of an output of this shape."""
+    block, blocks = Uint32(cute.arch.block_idx()[0]), Uint32(cute.arch.grid_dim()[0])
+    rows, columns = _in_tiles(shape, tile)
+    return (rows * columns - block + blocks - 1) // blocks
 
 
 @cute.jit
-def place(schedule: Schedule, cluster: Constexpr, i: Uint32) -> tuple[Uint32, Uint32]:
-    """The row and column, counted in tiles, of this block's i-th tile."""
-    block = Uint32(cute.arch.block_idx()[0])
-    stack = block // cluster + i * (Uint32(cute.arch.grid_dim()[0]) // cluster)
-    band, within = stack // (schedule.band * schedule.columns), stack % (schedule.band * schedule.columns)
-    height = min(schedule.band, schedule.rows - band * schedule.band)
-    row, column = band * schedule.band + within % height, within // height
+def place(shape: tuple[Uint32, Uint32], tile: Constexpr, i: Uint32) -> Place:
+    """Of this block's i-th tile."""
+    rows, columns = _in_tiles(shape, tile)
+    number = Uint32(cute.arch.block_idx()[0]) + i * Uint32(cute.arch.grid_dim()[0])
+    band, within = number // (BAND * columns), number % (BAND * columns)
+    height = min(rows - band * BAND, BAND)
+    row, column = band * BAND + within % height, within // height
     if band % 2 == 1:  # walk back, so that a band starts on the weights that the last one left in L2
-        column = schedule.columns - 1 - column
-    return row * cluster + block % cluster, column
+        column = columns - 1 - column
+    row, column = row * tile[0], column * tile[1]
+    last_row, last_column = max(shape[0], tile[0]) - tile[0], max(shape[1], tile[1]) - tile[1]
+    return Place(min(row, last_row), min(column, last_column), row, column)
+
+
+def _in_tiles(shape: tuple[Uint32, Uint32], tile: tuple[int, int]) -> list[Uint32]:
+    return [(size + side - 1) // side for size, side in zip(shape, tile, strict=True)]

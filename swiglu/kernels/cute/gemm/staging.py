@@ -1,66 +1,101 @@
-"""From the accumulator's layout to that of memory.
+"""Between the accumulator's layout and that of memory.
 
-A warp holds 16 rows of every 64, and a thread two neighbouring columns of every 8. Stored from there, each access would
-move 4 bytes and half fill a sector. So a warp passes a chunk of its rows through a buffer of its own, writing with
-`stmatrix` and reading back whole vectors. After that an epilogue is an elementwise kernel. No other warp is involved,
-so it needs no barrier, and the 16 KiB that eight such buffers take leave the ring a fifth stage.
+A warp holds 16 rows of each slab of 64, and a thread two neighbouring columns of every 8. Stored from there, each
+access would move 4 bytes and half fill a sector. So a warp passes a chunk of its rows at a time through a buffer of its
+own in shared memory. No other warp is involved, so an epilogue has no barrier.
 """
 
-import math
+import itertools
+from typing import Any
 
-from cutlass import Uint32, cute
+import cutlass
+from cutlass import Float32, Uint32, cute
 from cutlass.cute import Tensor, TensorSSA
 from cutlass.cute.nvgpu import warp
 
 from swiglu.kernels.cute import vectors
+from swiglu.kernels.cute.gemm import tma
 
-ROWS, MOST_COLUMNS = 16, 64
-ELEMENTS = ROWS * MOST_COLUMNS
-
-
-def chunk_width(columns: int) -> int:
-    return math.gcd(columns, MOST_COLUMNS)
+ROWS = 16
+SLOT_BYTES = 1024
 
 
-def chunk(accumulator: Tensor, slab: int, column: int, width: int) -> TensorSSA:
-    """This thread's values in so many columns of the accumulator's slab-th 64 rows."""
-    return cute.local_tile(cute.coalesce(accumulator[None, slab, 0]), (width // 2,), (column // width,)).load()
+def lane() -> Uint32:
+    return Uint32(cute.arch.lane_idx())
 
 
-def my_columns(width: int) -> list[Uint32]:
-    """The column of each of those values. They come in fours: two neighbours, and the two 8 rows below them."""
-    return [i // 4 * 8 + Uint32(cute.arch.lane_idx()) % 4 * 2 + i % 2 for i in range(width // 2)]
+def first_row() -> Uint32:
+    """This warp's, within a slab."""
+    return Uint32(cute.arch.make_warp_uniform(cute.arch.warp_idx())) % 4 * ROWS
 
 
-def my_vectors(row: Uint32, column: Uint32, width: int, lanes: int) -> list[tuple[Uint32, Uint32]]:
-    """The (vector, row) coordinates of what `read` gives this thread, in a slab's chunk that starts at (row, column)."""
-    row += Uint32(cute.arch.thread_idx()[0]) // 32 % 4 * ROWS
-    return [(column // lanes + vector, row + r) for vector, r in _within(width, lanes)]
+def chunk(accumulator: Tensor, slab: int, column: int, width: int) -> Tensor:
+    """This thread's values in so many columns. They come in fours: two neighbours, and the two 8 rows below them."""
+    return cute.local_tile(cute.coalesce(accumulator[None, slab, 0]), (width // 2,), (column // width,))
 
 
-def _within(width: int, lanes: int) -> list[tuple[Uint32, Uint32]]:
-    across, lane = width // lanes, Uint32(cute.arch.lane_idx())
-    return [(lane % across, first + lane // across) for first in range(0, ROWS, 32 // across)]
+def load_columns(vector: Tensor, start: Uint32, count: int) -> list[Any]:
+    """A value for each of a tile's columns, dealt out to the lanes, and whether that column exists."""
+    mine = [start + first + lane() for first in range(0, count, 32)]
+    return [(vector[vectors.clamp(i, vector.shape)], i < vector.shape) for i in mine]
 
 
-def _vectors(buffer: cute.Pointer, width: int, lanes: int) -> Tensor:
-    """The buffer as (lanes, (vector, row)), swizzled so that neither side meets a bank conflict."""
-    swizzle = cute.make_swizzle((width // 8).bit_length() - 1, 4, 3)
-    return cute.make_tensor(cute.recast_ptr(buffer, swizzle), cute.make_layout((lanes, (width // lanes, ROWS))))
+def spread(columns: list[Any], column: int, width: int) -> TensorSSA:
+    """A chunk of `load_columns`, in the accumulator's layout, and zero past the last column."""
+    held = [Float32(cutlass.select_(exists, value.to(Float32), Float32(0))) for value, exists in columns]
+    values = cute.make_rmem_tensor((2, 2, width // 8), Float32)
+    for i, j in itertools.product(range(2), range(width // 8)):
+        at = column + 8 * j
+        values[i, 0, j] = values[i, 1, j] = cute.arch.shuffle_sync(held[at // 32], at % 32 + lane() % 4 * 2 + i)
+    return values.load().reshape(width // 2)
 
 
-def write(buffer: cute.Pointer, values: TensorSSA) -> None:
-    """Round a chunk into the buffer."""
-    width, lane = 2 * cute.size(values.shape), Uint32(cute.arch.lane_idx())
-    registers = cute.make_rmem_tensor((8, width // 16), buffer.dtype)
-    registers.store(values.to(buffer.dtype).reshape(registers.shape))
-    atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), buffer.dtype)
-    cute.arch.sync_warp()  # the last chunk has been read
-    for i in range(width // 16):
-        # One instruction stores 16 × 16, and each lane names the address of half a row.
-        cute.copy(atom, registers[None, i], _vectors(buffer, width, 8)[None, (2 * i + lane // ROWS, lane % ROWS)])
-    cute.arch.sync_warp()
+def box(buffer: cute.Pointer, dtype: Any, width: int) -> Tensor:
+    """The buffer as a warp's rows of a chunk."""
+    return tma.at(buffer, dtype, tma.swizzled(dtype, (ROWS, width)))
 
 
-def read(buffer: cute.Pointer, width: int, lanes: int) -> list[TensorSSA]:
-    return [vectors.load(_vectors(buffer, width, lanes), at) for at in _within(width, lanes)]
+def write(buffer: cute.Pointer, values: TensorSSA, neighbours: int = 2) -> Tensor:
+    """Put a chunk in the buffer, and return its `box`. A thread holds so many neighbours in a row."""
+    dtype, count = values.dtype, cute.size(values.shape)
+    rows = box(buffer, dtype, 2 * count)
+    registers = cute.make_rmem_tensor(count, dtype)
+    registers.store(values)
+    if dtype.width * neighbours == 32:  # stmatrix stores 16 × 16 at once, and each lane names half a row's address
+        atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), dtype)
+        for i in range(count // 8):
+            half_row = as_vectors(rows, 8)[None, (2 * i + lane() // ROWS, lane() % ROWS)]
+            cute.copy(atom, cute.local_tile(registers, (8,), (i,)), half_row)
+    else:
+        for i in range(count // neighbours):
+            place = as_vectors(rows, neighbours)[None, (i // 2 * 4 + lane() % 4, i % 2 * 8 + lane() // 4)]
+            cute.autovec_copy(cute.local_tile(registers, (neighbours,), (i,)), place)
+    return rows
+
+
+def as_vectors(rows: Tensor, lanes: int) -> Tensor:
+    """A `box` as (lanes, (vector, row))."""
+    return cute.make_tensor(rows.iterator, cute.make_layout((lanes, (cute.size(rows, mode=[1]) // lanes, ROWS))))
+
+
+class Outbox:
+    """A warp's buffer as a ring of slots, which TMA empties into global memory. It lives for one tile.
+
+    Reading a chunk back and storing it from registers takes the main loop twice the shared-memory bandwidth, and made
+    the product with its pre-activations up to 5% slower.
+    """
+
+    def __init__(self, buffer: cute.Pointer, buffer_bytes: int) -> None:
+        self.slots, self.sent = [buffer + at for at in range(0, buffer_bytes, SLOT_BYTES)], 0
+
+    def send(self, copy: tma.Copy, row: Uint32, column: Uint32, values: TensorSSA, neighbours: int = 2) -> None:
+        """Store this warp's rows of the chunk whose slab starts at (row, column)."""
+        slots = len(self.slots)
+        if self.sent == 0 or self.sent >= slots:  # until the last tile's stores, or this slot's, have read their data
+            cute.arch.cp_async_bulk_wait_group(slots - 1 if self.sent else 0, read=True)
+            cute.arch.sync_warp()
+        rows = write(self.slots[self.sent % slots], values, neighbours)
+        cute.arch.fence_proxy("async.shared", space="cta")  # or TMA might not see what this thread wrote
+        cute.arch.sync_warp()
+        tma.store(copy, (row + first_row(), column), rows)
+        self.sent += 1
