@@ -111,7 +111,7 @@ def write_json(path: Path, data: object) -> None:
 def versions() -> dict[str, str]:
     """The versions of whatever can affect a measurement."""
     found = {"Python": platform.python_version(), "CUDA": str(torch.version.cuda)}
-    for name in ("torch", "triton", "jax", "liger-kernel", "quack-kernels"):
+    for name in ("torch", "triton", "nvidia-cutlass-dsl", "jax", "transformers", "liger-kernel", "quack-kernels"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found

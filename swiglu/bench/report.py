@@ -91,8 +91,12 @@ def _verdict(target: Target, rows: Sequence[Row]) -> list[str]:
     comparisons = target.compare(rows)
     if not comparisons:
         return [target.text, "not measured", ""]
-    missed, total = sum(not comparison.met for comparison in comparisons), len(comparisons)
-    result = f"**missed** in {missed} of {total}" if missed else f"met in {total} of {total}"
+    if target.on_average:
+        mean = math.exp(statistics.fmean(math.log(c.ours / c.theirs) for c in comparisons))
+        result = f"{'met' if mean <= target.factor else '**missed**'}: {1 / mean:.2f}× over {len(comparisons)} rows"
+    else:
+        missed, total = sum(not comparison.met for comparison in comparisons), len(comparisons)
+        result = f"**missed** in {missed} of {total}" if missed else f"met in {total} of {total}"
     return [target.text, result, f"{_figures(comparisons[0], target.metric)} at {comparisons[0].row}"]
 
 

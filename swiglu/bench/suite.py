@@ -3,11 +3,13 @@
 import gc
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from swiglu.backends import BACKENDS
 from swiglu.bench import timing
 from swiglu.bench.record import AGAIN, CEILINGS, OURS, Case, Row
 from swiglu.bench.targets import Target
@@ -108,6 +110,13 @@ def describe(error: BaseException) -> str:
 
 def random(case: Case, device: str, *shape: int, scale: float = 1.0) -> Tensor:
     return torch.empty(shape, dtype=getattr(torch, case.dtype), device=device).normal_(std=scale)
+
+
+def on_each_backend(call: Call, case: Case, device: str) -> dict[str, Call]:
+    """`call` as a contender for each GPU back end that can run it, such as `swiglu triton`."""
+    where = torch.device(device), getattr(torch, case.dtype)
+    names = [name for name in ("triton", "cute") if not BACKENDS[name].refusal(*where)]
+    return {f"{OURS} {name}": partial(call, backend=name) for name in names}
 
 
 def some_rows(case: Case, device: str) -> Tensor:

@@ -25,7 +25,8 @@ class Comparison:
 class Target:
     """In each row `where` holds, ours is at most `factor` times the best of `against`, or at most `slack` above it.
 
-    With nothing in `against`, `slack` is an absolute limit.
+    With nothing in `against`, `slack` is an absolute limit. With `on_average`, the geometric mean of the ratios is
+    held to `factor`, and no single row is.
     """
 
     text: str
@@ -35,6 +36,7 @@ class Target:
     where: Callable[[Row], bool] = lambda row: True
     metric: str = "time"
     ours: str = OURS
+    on_average: bool = False
 
     def compare(self, rows: Sequence[Row]) -> list[Comparison]:
         """The rows that this target covers, worst first. One in which our contender failed counts as infinite."""

@@ -5,7 +5,7 @@ from functools import partial
 
 from swiglu.bench import peers, timing
 from swiglu.bench.record import OURS, Case
-from swiglu.bench.suite import Call, Suite, Trial
+from swiglu.bench.suite import Call, Suite, Trial, on_each_backend
 from swiglu.bench.suites import elementwise, gate_up
 from swiglu.bench.targets import Target
 
@@ -22,6 +22,7 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         inputs, ours = elementwise.operands(case, device), elementwise.ours(layout)
         functions = elementwise.functions(layout) | {f"{OURS} compiled": peers.compiled(lambda *xs: ours(*xs))}
         calls = {name: partial(function, *inputs) for name, function in functions.items()}
+        calls |= on_each_backend(calls[OURS], case, device)
         yield Trial("activation", calls, lambda: elementwise.exact(layout)(*(x.double() for x in inputs)))
 
 
@@ -39,8 +40,8 @@ SUITE = Suite(
     trials=trials,
     timer=partial(timing.wall_times, seconds=0.06),
     targets=[
-        Target("The activation: no slower than eager", ("eager",), where=lambda row: row.op == "activation"),
-        Target("The activation: a third of Liger's time", ("Liger",), 1 / 3),
+        Target("The activation: 0.8× eager's time", ("eager",), 0.8, where=lambda row: row.op == "activation"),
+        Target("The activation: a quarter of Liger's time", ("Liger",), 1 / 4),
         Target(
             "gate_up, up to 16 tokens: faster than eager",
             ("eager",),

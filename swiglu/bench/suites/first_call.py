@@ -64,8 +64,8 @@ class FirstCall(Suite):
 SUITE = FirstCall(
     name="first_call",
     title="The first call",
-    about="Wall time of the first call in a new process with an empty Triton cache, once eager torch has run the same "
-    "operation. It includes loading Triton and compiling. Each figure is one measurement.",
+    about="Wall time of the first call in a new process with an empty kernel cache, once eager torch has run the same "
+    "operation. It includes loading Triton or CuTe DSL, and compiling. Each figure is one measurement.",
     cases=[Case(8192, 0, 14336), Case(1, 4096, 14336), Case(8192, 4096, 14336)],
     targets=[Target("Under 5 seconds", (), slack=5e6)],
 )

@@ -55,6 +55,7 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
     calls: dict[str, Call] = {
         OURS: partial(ours, x8, w8),
         ROW_SCALES: partial(ours, flex.quantize(x, per_row=True), flex.quantize(w, per_row=True)),
+        f"{OURS} triton": partial(ours, x8, w8, backend="triton"),
         SCALED_MM: scaled_mm,
         WIDE: partial(gate_up.ours(layout), x, w),
         "cuBLAS 16-bit": partial(peers.after_products(elementwise.ours(layout)), x, w),
@@ -89,7 +90,8 @@ SUITE = Suite(
     about="`gate_up` is `flex.gate_up` with an expected scale, from e4m3 to e4m3, with one scale for each operand or, "
     "as `row scales`, for each row. `mlp` is `FlexMLP` from bfloat16 to bfloat16; up to 16 tokens, every contender "
     "runs in a CUDA graph. `cuBLAS 16-bit` uses this package's elementwise kernel between cuBLAS products, and "
-    "`_scaled_mm + activation` is torch's FP8 product followed by a compiled activation.",
+    "`_scaled_mm + activation` is torch's FP8 product, with its faster and less accurate summing, followed by a "
+    "compiled activation.",
     cases=[
         *(Case(tokens, 4096, 14336, layout="gate_up") for tokens in (8192, 1, 512)),
         Case(8, 3584, 18944, layout="up_gate"),

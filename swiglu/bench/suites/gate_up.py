@@ -9,7 +9,7 @@ from torch import Tensor
 import swiglu
 from swiglu.bench import peers, timing
 from swiglu.bench.record import OURS, Case, Storage
-from swiglu.bench.suite import Call, Suite, Trial, random, some_rows
+from swiglu.bench.suite import Call, Suite, Trial, on_each_backend, random, some_rows
 from swiglu.bench.suites import elementwise
 from swiglu.bench.targets import Target
 from swiglu.layout import pack, split
@@ -43,6 +43,7 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         "torch.compile": partial(peers.compiled(eager), x, *weights),
         "cuBLAS + activation": partial(peers.after_products(elementwise.ours(case.layout)), x, *weights),
     }
+    calls |= on_each_backend(calls[OURS], case, device)
     if case.itemsize == 2:
         w_gate, w_up = unpacked(weights, case.layout)
         calls["quack"] = partial(peers.quack_gate_up, x, pack(w_gate, w_up, "interleaved", 0))
@@ -55,6 +56,7 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
     yield Trial("forward", peers.installed(calls), lambda: exact(x[rows], weights, case.layout), rows, weight_bytes)
 
 
+PEERS = ("eager", "torch.compile", "cuBLAS + activation", "quack")
 TOKENS = {
     (4096, 14336): (1, 16, 48, 128, 333, 1024, 4096, 8192, 16384),
     (2048, 8192): (1, 8, 64, 256, 777, 4099, 8192),
@@ -70,7 +72,8 @@ COVER = [Case(*shape, layout=STORAGE[i % len(STORAGE)]) for i, shape in enumerat
 SUITE = Suite(
     name="gate_up",
     title="The gate-up product",
-    about="`gate_up` and `gate_up_packed`, without gradients. cuBLAS runs one product on packed weights and two on "
+    about="`gate_up` and `gate_up_packed`, without gradients. `swiglu triton` and `swiglu cute` name their back end. "
+    "cuBLAS runs one product on packed weights and two on "
     "separate ones, and `cuBLAS + activation` follows that with this package's elementwise kernel. quack runs in its "
     "default configuration, on an interleaved copy of the weights made beforehand. `textbook` is the usual fused "
     "kernel, with 64 × 64 × 32 tiles and two accumulators. `copy` moves as many bytes as the weights hold.",
@@ -79,7 +82,15 @@ SUITE = Suite(
     timer=partial(timing.device_times, seconds=0.02, rounds=16),
     chart="sweep",
     targets=[
-        Target("Within 2% or 0.5 µs of cuBLAS plus a fused activation", ("cuBLAS + activation",), 1.02, 0.5),
+        Target("No loss to any peer, beyond 2% or 0.5 µs", PEERS, 1.02, 0.5),
+        Target("1.2× quack in the geometric mean", ("quack",), 1 / 1.2, on_average=True),
+        Target(
+            "`cute`, from 1024 tokens: ahead of quack, or within 1%",
+            ("quack",),
+            1.01,
+            ours=f"{OURS} cute",
+            where=lambda row: row.case.tokens >= 1024,
+        ),
         Target(
             "From 4096 tokens: within 3% of cuBLAS alone",
             ("cuBLAS alone",),

@@ -7,10 +7,9 @@ import torch
 
 import swiglu
 from swiglu import flex
-from swiglu.backends import BACKENDS
 from swiglu.bench import peers, timing
 from swiglu.bench.record import OURS, Case
-from swiglu.bench.suite import Call, Suite, Trial, some_rows
+from swiglu.bench.suite import Call, Suite, Trial, on_each_backend, some_rows
 from swiglu.bench.suites import flex_mlp, gate_up
 from swiglu.bench.suites.flex import SCALE, decode, packing
 from swiglu.layout import pack
@@ -47,9 +46,7 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         f"{OURS} approx": partial(fused, activation=swiglu.Activation(approx=True), backend="triton"),
         f"{OURS} FP8": partial(flex.gate_up, flex.quantize(x), flex.quantize(w), layout=layout, expected_scale=scale),
     }
-    for name, backend in BACKENDS.items():
-        if f"{OURS} {name}" in RUNGS and not backend.refusal(x.device, x.dtype):
-            calls[f"{OURS} {name}"] = partial(fused, backend=name)
+    calls |= on_each_backend(fused, case, device)
     expected = partial(gate_up.exact, x[rows], [w], layout)
     yield Trial("forward", calls, expected, rows, decode=decode, tolerance=flex_mlp.TOLERANCE)
 

@@ -109,6 +109,7 @@ SUITE = Suite(
     chart="bars",
     targets=[
         Target("From 4096 tokens: ahead of torch.compile and Liger", ("torch.compile", "Liger activation"), where=long),
+        Target("From 4096 tokens: at least as fast as quack", ("quack",), where=long),
         Target("Half of eager's saved activations", ("eager",), 0.5, metric="saved"),
         Target("From 4096 tokens: no more working memory than quack", ("quack",), metric="working", where=long),
         Target(

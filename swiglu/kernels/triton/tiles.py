@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from swiglu.kernels.costs import with_memory
+
 GROUP = tl.constexpr(16)
 
 
@@ -62,7 +64,7 @@ def beats_cublas(tile: Tile, m: int, n: int, k: int, multiprocessors: int, separ
     """
     if tile.kernel != "tma":
         return tile.kernel == "decode"
-    unfused = (12.8 if separate else 8.4) + _with_memory(0.49e-8 * m * n * k * 132 / multiprocessors, n, k)
+    unfused = (12.8 if separate else 8.4) + with_memory(0.49e-8 * m * n * k * 132 / multiprocessors, 4 * n * k)
     return _fused_time(tile, m, n, k, multiprocessors) < 0.98 * (unfused + 2.16e-6 * m * n)
 
 
@@ -75,12 +77,7 @@ def down_backward_beats_cublas(m: int, n: int, k: int, multiprocessors: int) -> 
 def _fused_time(tile: Tile, m: int, n: int, k: int, multiprocessors: int) -> float:
     waves = triton.cdiv(tile.cover(m, n), multiprocessors)
     per_k, once = TMA[tile]
-    return 6.3 + _with_memory(waves * (per_k * k / 1000 + once), n, k)
-
-
-def _with_memory(compute: float, n: int, k: int) -> float:
-    """A smooth maximum of the time to compute and the time to read the weights at 3 TB/s."""
-    return (compute**4 + (4 * n * k / 3e6) ** 4) ** 0.25
+    return 6.3 + with_memory(waves * (per_k * k / 1000 + once), 4 * n * k)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Uint32, const_expr, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Uint32, const_expr, cute, range_constexpr
 from cutlass.cute import Tensor
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
@@ -95,28 +95,40 @@ def consume(group: Uint32, buffer: cute.Pointer, operands: Any, work: Work, prod
         place = scheduler.Place(place.row + part * tile.m, *place[1:])
         clear(total)
         prepared = prologue(total, place, operands)
-        if tile.turns & (i > 0):
-            cute.arch.barrier(barrier_id=1 + group, number_of_threads=2 * GROUP)  # wait for my turn
-        summing = sum_in_runs if const_expr(product.run > 1) else sum_at_once
-        summing(total, fragments, ring, i * steps, steps, product)
-        if tile.turns & (i + 1 < tiles):
-            cute.arch.barrier_arrive(barrier_id=2 - group, number_of_threads=2 * GROUP)  # the other's turn
-        if const_expr(product.run == 1):  # the last step was still in flight, so the tensor cores never paused
-            warpgroup.wait_group(0)
-            pipeline.release(ring, tile, (i + 1) * steps - 1)
+        if const_expr(product.run > 1):
+            sum_in_runs(total, fragments, ring, i * steps, steps, product)
+        else:
+            if tile.turns & (i > 0):
+                cute.arch.barrier(barrier_id=1 + group, number_of_threads=2 * GROUP)  # wait for my turn
+            sum_at_once(total, fragments, ring, i * steps, steps, tile.turns & (i + 1 < tiles), 2 - group, product)
         epilogue(total, place, buffer, prepared)
     cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores that read it
 
 
 @cute.jit
-def sum_at_once(total: Tensor, fragments: Any, ring: Any, first: Uint32, steps: Uint32, product: Constexpr) -> None:
-    """The K loop. It leaves its last step in flight."""
-    for k in cutlass.range(steps, unroll=1):
-        pipeline.wait_until_full(ring, product.tile, first + k)
-        multiply(total, fragments, first + k, product)
-        warpgroup.wait_group(1)  # this step stays in flight, and the one before it has finished
+def sum_at_once(
+    total: Tensor,
+    fragments: Any,
+    ring: cute.Pointer,
+    first: Uint32,
+    steps: Uint32,
+    someone_waits: Boolean,
+    their_barrier: Uint32,
+    product: Constexpr,
+) -> None:
+    """The K loop. One more round releases the last stage, which ptxas would otherwise do deep inside the epilogue."""
+    for k in cutlass.range(steps + 1, unroll=1):
+        if k < steps:
+            pipeline.wait_until_full(ring, product.tile, first + k)
+            if someone_waits & (k + 1 == steps):  # a step early, so that the tensor cores never pause
+                cute.arch.barrier_arrive(barrier_id=their_barrier, number_of_threads=2 * GROUP)
+            multiply(total, fragments, first + k, product)
+            warpgroup.wait_group(1)  # this step stays in flight, and the one before it has finished
+        else:
+            warpgroup.wait_group(0)
         if k > 0:
             pipeline.release(ring, product.tile, first + k - 1)
+    warpgroup.wait_group(0)  # for ptxas, which cannot tell that the last round did
 
 
 @cute.jit

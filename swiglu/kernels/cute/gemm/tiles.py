@@ -5,6 +5,8 @@ The costs were fitted to bfloat16 times on an H100, at 72 to 16384 tokens and wi
 
 from typing import NamedTuple
 
+from swiglu.kernels.costs import with_memory
+
 STEP_BYTES = 128  # along K: the widest row that a swizzle covers
 SHARED_BYTES = 227 * 1024
 DECODING = 64  # up to so many tokens, Triton's decode kernel is 4 to 8% faster
@@ -48,20 +50,25 @@ class Cost(NamedTuple):
     once: float  # for starting, and the last epilogue
 
 
+# A tile loads (tokens + n) · 128 bytes a step, and a multiprocessor takes in about 64 a clock. Below 128 × 128 that,
+# and not the tensor cores, sets the pace. The smaller tiles are for filling the last wave.
 GATE_UP = {
-    Tile(128, 192, 4, True): Cost(0.44, 0.0, 8.5),
-    Tile(128, 160, 5, True): Cost(0.372, 0.0, 8.2),
-    Tile(64, 224, 4, False): Cost(0.51, 1.2, 7.0),
-    Tile(64, 128, 8, True): Cost(0.25, 0.0, 6.5),
+    Tile(128, 192, 5, True): Cost(0.493, 0.05, 6.7),
+    Tile(128, 160, 5, True): Cost(0.413, 0.0, 6.6),
+    Tile(128, 128, 6, True): Cost(0.338, 0.0, 6.3),
+    Tile(64, 224, 4, False): Cost(0.583, 0.37, 6.3),
+    Tile(64, 128, 8, True): Cost(0.207, 0.0, 6.0),
 }
 DOWN_BACKWARD = {
-    Tile(128, 192, 4, True): Cost(0.45, 1.0, 14),
-    Tile(64, 128, 8, True): Cost(0.25, 0.3, 8),
+    Tile(128, 192, 4, True): Cost(0.442, 7.36, 5.3),
+    Tile(64, 256, 5, True): Cost(0.361, 3.82, 5.2),
+    Tile(64, 192, 6, True): Cost(0.303, 1.78, 6.4),
+    Tile(64, 128, 8, True): Cost(0.226, 1.40, 6.2),
 }
 # The float32 total takes a second accumulator, so a warpgroup's tile is half the size.
 FP8 = {
-    Tile(64, 192, 5, False): Cost(0.5, 1.5, 7),
-    Tile(64, 128, 6, False): Cost(0.4, 1.0, 7),
+    Tile(64, 192, 5, False): Cost(0.496, 1.46, 6.4),
+    Tile(64, 128, 6, False): Cost(0.335, 1.23, 6.2),
 }
 
 
@@ -71,7 +78,10 @@ def gate_up(m: int, n: int, k: int, multiprocessors: int, may_decline: bool) -> 
 
 
 def down_backward(m: int, n: int, k: int, multiprocessors: int, may_decline: bool) -> Tile | None:
-    return _fastest(DOWN_BACKWARD, m, n, 2 * k, multiprocessors)[1]
+    """For an [m, k] gradient and a [k, n] weight. cuBLAS has more tiles, which can outweigh dy's trip to memory."""
+    fused, tile = _fastest(DOWN_BACKWARD, m, n, 2 * k, multiprocessors)
+    unfused = 8.9 + with_memory(2.7e-9 * m * n * k * 132 / multiprocessors, 2 * n * k) + 2.84e-6 * m * n
+    return None if may_decline and unfused < fused else tile
 
 
 def flex_gate_up(m: int, n: int, k: int, multiprocessors: int) -> Tile:
@@ -84,8 +94,3 @@ def _fastest(table: dict[Tile, Cost], m: int, n: int, k_bytes: int, multiprocess
         return cost.once + with_memory(waves * (cost.step * k_bytes / STEP_BYTES + cost.tile), n * k_bytes)
 
     return min((time(*entry), entry[0]) for entry in table.items())
-
-
-def with_memory(compute: float, weight_bytes: int) -> float:
-    """A smooth maximum of the time to compute and the time to read the weights at 3 TB/s."""
-    return (compute**4 + (weight_bytes / 3e6) ** 4) ** 0.25
