@@ -24,8 +24,9 @@ class Kernels(Protocol):
     out at its first call. `layout.py` explains the pairs `(x, x_up)`.
 
     A module may also have `gate_up(layout, activation, may_decline)`. Its launcher takes `(x, w, w_up, b, b_up, y, h,
-    h_up)`, and returns False if it has left the work to cuBLAS and `forward`. Likewise `down_backward`, whose launcher
-    takes `(d_out, w_down, h, h_up, dh, dh_up, y)`. `flex/ops.py` describes the optional FP8 functions.
+    h_up)`, and returns False to leave the work to the next back end, or to cuBLAS and `forward`. Likewise
+    `down_backward`, whose launcher takes `(d_out, w_down, h, h_up, dh, dh_up, y)`. `flex/ops.py` describes
+    the optional FP8 functions.
     """
 
     def forward(self, layout: str | None, activation: Activation) -> Callable[..., object]:

@@ -112,7 +112,7 @@ def random(case: Case, device: str, *shape: int, scale: float = 1.0) -> Tensor:
     return torch.empty(shape, dtype=getattr(torch, case.dtype), device=device).normal_(std=scale)
 
 
-def on_each_backend(call: Call, case: Case, device: str) -> dict[str, Call]:
+def on_each_backend(call: Callable[..., Any], case: Case, device: str) -> dict[str, Call]:
     """`call` as a contender for each GPU back end that can run it, such as `swiglu triton`."""
     where = torch.device(device), getattr(torch, case.dtype)
     names = [name for name in ("triton", "cute") if not BACKENDS[name].refusal(*where)]

@@ -88,7 +88,7 @@ def plan(
     if order.numel() == 0:
         return None
     w = walk.over(views, order, pairs)
-    kinds: list[str | None] = [(s and ("dense" if s[0] == 1 else "strided")) or None for s in w.strides]
+    kinds = [None if s is None else "dense" if s[0] == 1 else "strided" for s in w.strides]
     for i in pairs if w.paired else ():
         kinds[i : i + 2] = "pairs", None
     sizes = w.sizes or ()

@@ -46,7 +46,7 @@ class Variant(NamedTuple):
     form: Hashable
     dtype: torch.dtype
     sources: tuple[int | None, ...]  # for each view, the argument that it lies in
-    count: int  # of numbers: an offset for each view, then the plan's
+    length: int  # of numbers: an offset for each view, then the plan's
 
 
 class Launcher:
@@ -111,7 +111,7 @@ def traceable(variant: Variant) -> tuple[Any, ...]:
     def entry(stream: Any, numbers: cute.Shape, *arguments: Int64) -> None:
         _enter(variant, stream, numbers, arguments)
 
-    return entry, cute.runtime.make_fake_stream(), (Int64(0),) * variant.count, *[Int64(0)] * len(variant.sources)
+    return entry, cute.runtime.make_fake_stream(), (Int64(0),) * variant.length, *[Int64(0)] * len(variant.sources)
 
 
 def _enter(variant: Variant, stream: Any, numbers: Sequence[Int64], arguments: Sequence[Int64]) -> None:

@@ -56,13 +56,13 @@ def load_pair(gate: Tensor, up: Tensor | None, at: Any) -> list[TensorSSA]:
     return [load(source, at) for source in (gate, up) if source is not None]
 
 
-def gate_and_up(loaded: list[TensorSSA]) -> list[TensorSSA]:
+def gate_and_up(loaded: list[TensorSSA]) -> tuple[TensorSSA, TensorSSA]:
     """`load_pair`'s result as two float32 vectors. This is where a thread waits for the loads."""
     wide = [values.to(Float32) for values in loaded]
     if len(wide) == 2:
-        return wide
+        return wide[0], wide[1]
     pairs = wide[0].reshape((2, cute.size(wide[0].shape) // 2))
-    return [pairs[0, None], pairs[1, None]]
+    return pairs[0, None], pairs[1, None]
 
 
 def store_gate_up(gate: Tensor | None, up: Tensor | None, at: Any, gates: TensorSSA, ups: TensorSSA) -> None:

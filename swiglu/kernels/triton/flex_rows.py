@@ -69,7 +69,7 @@ def block(x_ptr: tl.tensor, stride: tl.tensor, start: tl.tensor, width: tl.tenso
     return tl.load(x_ptr + cols.to(tl.int64) * stride, cols < width, other=0.0).to(tl.float32)
 
 
-def flex_rows(layout: None, activation: Activation, format: Format) -> Callable[..., bool]:
+def flex_rows(layout: None, activation: Activation, format: Format) -> Callable[..., None]:
     launcher = Launcher(functools.partial(_plan, format), None, pairs={})
 
     def launch(x: Tensor, scale: Tensor | None, *outputs: Tensor | None) -> None:

@@ -93,7 +93,7 @@ def swiglu_flex(
             tl.store(pointers(q_ptr, q_strides, index, sizes, LANES, False), zeros, (index < count.to(INDEX))[:, None])
 
 
-def flex_swiglu(layout: str | None, activation: Activation, format: Format) -> Callable[..., bool]:
+def flex_swiglu(layout: str | None, activation: Activation, format: Format) -> Callable[..., None]:
     launcher = Launcher(functools.partial(_plan, layout, activation, format), layout, pairs={0: -1})
 
     def launch(x: Tensor, x_scale: Tensor | None, *rest: Tensor | None) -> None:
