@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from swiglu.backends import BACKENDS
 from swiglu.bench import peers, run
 from swiglu.bench.record import AGAIN, OURS, Case, Record
 from swiglu.bench.suite import TOLERANCE, check
@@ -35,6 +36,7 @@ def test_every_contender_passes_its_check_and_is_timed(suite, hidden, ops, layou
 
 def test_targets_name_real_contenders(monkeypatch):
     monkeypatch.setattr(peers, "find_spec", lambda package: True)
+    monkeypatch.setitem(BACKENDS, "cute", BACKENDS["torch"])
     for suite in SUITES.values():
         cases = filter(suite.accepts, [Case(8, 0, 8), Case(8, 16, 8), Case(32, 16, 8)])
         names = {OURS} | {name for case in cases for trial in suite.trials(case, "cpu") for name in trial.contenders}

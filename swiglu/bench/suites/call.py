@@ -20,7 +20,7 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         yield Trial("gate_up", calls, lambda: gate_up.exact(x, weights, layout))
     else:
         inputs, ours = elementwise.operands(case, device), elementwise.ours(layout)
-        functions = elementwise.functions(layout) | {f"{OURS} compiled": peers.compiled(lambda *xs: ours(*xs))}
+        functions = elementwise.functions(layout) | {gate_up.COMPILED: peers.compiled(lambda *xs: ours(*xs))}
         calls = {name: partial(function, *inputs) for name, function in functions.items()}
         calls |= on_each_backend(calls[OURS], case, device)
         yield Trial("activation", calls, lambda: elementwise.exact(layout)(*(x.double() for x in inputs)))

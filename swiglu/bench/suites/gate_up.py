@@ -44,6 +44,8 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         "cuBLAS + activation": partial(peers.after_products(elementwise.ours(case.layout)), x, *weights),
     }
     calls |= on_each_backend(calls[OURS], case, device)
+    if (case.hidden, case.width) not in TOKENS:
+        calls[COMPILED] = partial(peers.compiled(lambda *operands: ours(case.layout)(*operands)), x, *weights)
     if case.itemsize == 2:
         w_gate, w_up = unpacked(weights, case.layout)
         calls["quack"] = partial(peers.quack_gate_up, x, pack(w_gate, w_up, "interleaved", 0))
@@ -56,23 +58,26 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
     yield Trial("forward", peers.installed(calls), lambda: exact(x[rows], weights, case.layout), rows, weight_bytes)
 
 
+COMPILED = f"{OURS} compiled"
 PEERS = ("eager", "torch.compile", "cuBLAS + activation", "quack")
 TOKENS = {
     (4096, 14336): (1, 16, 48, 128, 333, 1024, 4096, 8192, 16384),
     (2048, 8192): (1, 8, 64, 256, 777, 4099, 8192),
     (896, 4864): (1, 16, 128, 512, 2000, 4096, 16384),
-    # The tile tables were not tuned on these two.
     (3584, 18944): (4, 100, 1500, 4096),
     (1536, 8960): (2, 32, 600, 5000),
 }
+# No tile table or cost model has seen these widths.
+UNTUNED = {(2560, 9728): (3, 170, 6000), (7168, 18432): (24, 700), (1152, 6912): (90, 2500)}
 STORAGE: tuple[Storage, ...] = ("separate", "gate_up", "separate", "interleaved", "gate_up", "up_gate")
-SHAPES = [(tokens, *widths) for widths, counts in TOKENS.items() for tokens in counts]
+SHAPES = [(tokens, *widths) for widths, counts in (TOKENS | UNTUNED).items() for tokens in counts]
 COVER = [Case(*shape, layout=STORAGE[i % len(STORAGE)]) for i, shape in enumerate(SHAPES)]
 
 SUITE = Suite(
     name="gate_up",
     title="The gate-up product",
     about="`gate_up` and `gate_up_packed`, without gradients. `swiglu triton` and `swiglu cute` name their back end. "
+    "The rows with `swiglu compiled`, which is the call inside `torch.compile`, have widths that nothing was tuned on. "
     "cuBLAS runs one product on packed weights and two on "
     "separate ones, and `cuBLAS + activation` follows that with this package's elementwise kernel. quack runs in its "
     "default configuration, on an interleaved copy of the weights made beforehand. `textbook` is the usual fused "

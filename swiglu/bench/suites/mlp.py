@@ -63,6 +63,8 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         "torch.compile": peers.compiled(eager),
         "Liger activation": peers.as_mlp(peers.liger(layout)),
     }
+    if (case.hidden, case.width) not in gate_up.TOKENS:
+        functions[gate_up.COMPILED] = peers.compiled(lambda *tensors: ours(layout)(*tensors))
     steps = {name: Step(function, inputs, layout, dy) for name, function in functions.items()}
     if case.itemsize == 2:
         interleaved = pack(*gate_up.unpacked(inputs[2:], layout), "interleaved", 0).detach().requires_grad_()
@@ -94,7 +96,8 @@ SUITE = Suite(
     about="`mlp` and `mlp_packed`, forward and backward, with gradients for the input and all weights. Saved memory is "
     "what is held between the two passes, beyond the inputs and the output. Working memory is the peak, less the "
     "inputs, the output and the gradients. `Liger activation` is Liger's elementwise kernel between cuBLAS products. "
-    "quack runs in its default configuration, on an interleaved copy of the weights made beforehand.",
+    "quack runs in its default configuration, on an interleaved copy of the weights made beforehand. The rows with "
+    "`swiglu compiled` have widths that nothing was tuned on.",
     cases=[
         Case(8192, 4096, 14336),
         Case(8192, 4096, 14336, layout="gate_up"),
@@ -103,6 +106,8 @@ SUITE = Suite(
         Case(16384, 896, 4864),
         Case(4096, 3584, 18944, layout="gate_up"),
         Case(5000, 1536, 8960, layout="interleaved"),
+        Case(6000, 2560, 9728),
+        Case(700, 7168, 18432, layout="gate_up"),
     ],
     trials=trials,
     timer=partial(timing.device_times, seconds=0.06, rounds=16),
