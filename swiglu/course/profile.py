@@ -30,6 +30,7 @@ def profile(
     unchecked: Collection[str] | bool = (),
     wall: bool = False,
     able: bool = True,
+    compiler: str = "Triton",
 ) -> "Profile":
     """Check and time the contenders that `build(**shape, device=...)` returns, at each shape.
 
@@ -41,6 +42,7 @@ def profile(
         unchecked: Contenders that compute something else, such as a copy. True stands for all.
         wall: Measure wall time a call in a loop. The default is device time with a cold L2.
         able: False where this machine's GPU cannot run the contenders, so that the record is shown.
+        compiler: Whose version a record's caption gives: "Triton" or "CuTe DSL".
     """
 
     def measure() -> list[dict]:
@@ -56,8 +58,8 @@ def profile(
         return [_row(shape, placeholders, problems) for shape in shapes]
 
     settings = {"shapes": list(shapes), "timer": "wall" if wall else "device"}
-    outcome = records.obtain(name, [build, *sources], settings, measure, None if tiny is None else rehearse, able)
-    return announced(outcome, wall)
+    rehearsal = None if tiny is None else rehearse
+    return announced(records.obtain(name, [build, *sources], settings, measure, rehearsal, able, compiler), wall)
 
 
 def announced(outcome: records.Outcome, wall: bool, has_record: bool = True) -> "Profile":

@@ -19,6 +19,8 @@ FOLDER = Path("records")  # beside the notebook
 MODE = "SWIGLU_PROFILES"  # "replay", "dry-run", "record" or "record-missing"
 OUT = "SWIGLU_RECORDS_OUT"
 
+_PACKAGES = {"Triton": "triton", "JAX": "jax", "CuTe DSL": "nvidia-cutlass-dsl"}
+
 
 class NoRecord(LookupError):
     """A figure was asked for that has been neither measured nor recorded."""
@@ -94,7 +96,7 @@ def _replay(name: str, key: str, compiler: str) -> Outcome:
             raise ValueError(f"format {record['format']}")
         fresh, data = record["fingerprint"] == key, record["data"]
         used = record["versions"]
-        where = f"{record['device']}, torch {used['torch']}, {compiler} {used[compiler.lower()]}"
+        where = f"{record['device']}, torch {used['torch']}, {compiler} {used[_PACKAGES[compiler]]}"
     except FileNotFoundError:
         return Outcome(name, key, "missing", f"Not measured: this needs a GPU, and there is no {path.as_posix()}")
     except (KeyError, TypeError, ValueError) as error:
