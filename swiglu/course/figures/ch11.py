@@ -13,6 +13,8 @@ from swiglu.course.charts import modelled
 from swiglu.course.figures import sketch
 from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, PURPLE, RED, TINTS, canvas, strip, text
 
+DPI = 72  # for the figures with large lettering, to keep the notebook small
+
 
 def banks(panels: Mapping[str, Callable[[int], int]]) -> None:
     """Eight rows of 128 bytes as they lie in the banks, under each function from offset to address."""
@@ -40,6 +42,7 @@ def mbarrier() -> None:
         ("a thread\nannounces", 1, 0, 40),
     ]
     axes = canvas(-1.5, len(steps), 6.5, 2.3, "Diagram: the state after each event. Copies may land in any order")
+    axes.figure.set_dpi(DPI)
     for x, (event, phase, arrivals, kib) in enumerate(steps):
         text(axes, x + 0.5, 0.6, event, "center")
         for y, value in enumerate((arrivals, kib, phase)):
@@ -78,6 +81,7 @@ def accumulator(mma: Any, columns: int) -> None:
 def ring() -> None:
     """A moment in the life of five stages."""
     axes = sketch.canvas(2.6)
+    axes.figure.set_dpi(DPI)
     stages = [(10, "landing"), (6, "being\nmultiplied"), (7, "being\nmultiplied"), (8, "full"), (9, "landing")]
     colours = {"landing": style.SKY, "full": style.BLUE}
     for i, (step, state) in enumerate(stages):
@@ -127,7 +131,7 @@ def _schedule(design: Design) -> tuple[list[float], list[float], list[float]]:
 def timelines(*names: str) -> None:
     """One multiprocessor's first four tiles, in each of these designs."""
     style.use()
-    _, panels = plt.subplots(len(names), figsize=(7.2, 0.55 + 1.25 * len(names)), sharex=True, squeeze=False)
+    _, panels = plt.subplots(len(names), figsize=(7.2, 0.55 + 1.25 * len(names)), dpi=DPI, sharex=True, squeeze=False)
     for (axes,), name in zip(panels, names, strict=True):
         design = DESIGNS[name]
         loads, products, epilogues = _schedule(design)
@@ -152,7 +156,7 @@ def measured(runs: Mapping[str, tuple[int, Sequence[Sequence[int]]]], tiles: int
     """`runs` has, for each kernel, its number of consumers and the clocks at which its epilogues started and ended."""
     style.use()
     heights = [consumers + 0.2 for consumers, _ in runs.values()]
-    _, panels = plt.subplots(len(runs), figsize=(7.2, 3.0), sharex=True, height_ratios=heights)
+    _, panels = plt.subplots(len(runs), figsize=(7.2, 2.8), dpi=DPI, sharex=True, height_ratios=heights)
     for axes, (name, (consumers, epilogues)) in zip(panels, runs.items(), strict=True):
         for tile, (start, end) in enumerate(epilogues[: tiles + 1]):
             lane = tile % consumers
