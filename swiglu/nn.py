@@ -14,6 +14,8 @@ from swiglu.checks import is_dtensor, packed_output
 from swiglu.functional import gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
 from swiglu.layout import Layout
 
+_PLAIN = (nn.Parameter, Tensor)
+
 
 class GatedMLP(nn.Module):
     """down_proj(act(gate_proj(x)) · up_proj(x)), with the parameters and state dict of Llama's MLP.
@@ -70,10 +72,12 @@ def gated_mlp(
     first, last = _gate_up_operands(gate, up), plain_linear(down)
     if first and last:
         w, w_up, b, b_up = first
-        options: dict[str, Any] = {"activation": activation, "recompute": recompute, "backend": backend}
+        w_down, b_down = last
         if layout:
-            return mlp_packed(x, w, last[0], b, last[1], layout=layout, **options)
-        return mlp(x, w, w_up, last[0], b, b_up, last[1], **options)
+            return mlp_packed(
+                x, w, w_down, b, b_down, layout=layout, activation=activation, recompute=recompute, backend=backend
+            )
+        return mlp(x, w, w_up, w_down, b, b_up, b_down, activation=activation, recompute=recompute, backend=backend)
 
     def through_modules(x: Tensor) -> Tensor:
         return down(_gated(x, gate, up, layout, activation, backend))
@@ -110,8 +114,10 @@ def plain_linear(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     """The weight and bias, if calling `layer` is exactly `F.linear` on them, so that a kernel may stand in for it."""
     if type(layer) is not nn.Linear or is_hooked(layer) or _has_any_global_hook() or not has_own_forward(layer):
         return None
-    weight = layer.weight
-    return (weight, layer.bias) if type(weight) in (nn.Parameter, Tensor) or is_dtensor(weight) else None
+    # `layer.weight` takes a microsecond to find this dict. DataParallel and FSDP1 do set plain attributes instead.
+    own: Any = layer._parameters
+    weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
+    return (weight, bias) if type(weight) in _PLAIN or is_dtensor(weight) else None
 
 
 def has_own_forward(layer: nn.Module, slot: str = "forward") -> bool:

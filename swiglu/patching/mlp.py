@@ -37,7 +37,7 @@ class PatchedMLP(Patched):
             self._leave_fp8()
         if settings is None or not stands_for(settings, layers[settings.act_fn]):
             return super().forward(*args, **kwargs)
-        (x,) = *args, *kwargs.values()
+        (x,) = (*args, *kwargs.values()) if kwargs else args
         if _FP8 in layers:
             if torch.is_grad_enabled() and needs_grad((x, *self.parameters())):
                 raise RuntimeError("patch(fp8=True) is for inference: call the model under torch.no_grad()")
