@@ -22,9 +22,9 @@ def layer() -> None:
         arrow(axes, (end, 0.8), (left, 0.8))
         edges.append(left)
         end = left + size
-        left = end + (0.36 if index == 3 else 0.15)  # room for the two bypasses to meet
-    arrow(axes, (end, 0.8), (left + 0.1, 0.8))
-    for start, end in ((edges[0] - 0.16, edges[4] - 0.27), (edges[4] - 0.16, left - 0.06)):
+        left = end + (0.36 if index == 3 else 0.13)  # room for the two bypasses to meet
+    arrow(axes, (end, 0.8), (left + 0.12, 0.8))
+    for start, end in ((edges[0] - 0.16, edges[4] - 0.27), (edges[4] - 0.16, left - 0.04)):
         axes.plot([start, start, end], [0.8, 1.35, 1.35], color=GREY, linewidth=0.9)
         arrow(axes, (end, 1.35), (end, 0.84), GREY)
         label(axes, ((start + end) / 2, 1.48), "add the input", GREY, font=8)
