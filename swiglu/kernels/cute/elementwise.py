@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from cutlass import Constexpr, Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32, Uint64, cute, range_constexpr
 from cutlass.cute import Tensor
 
 from swiglu.activation import Activation
@@ -20,35 +20,41 @@ THREADS = 128
 ELEMENTS_A_THREAD = 4  # or one vector, if that is more
 
 
-@named("swiglu_cute_forward")
-@cute.kernel
-def forward_kernel(count: Any, views: Any, each: Constexpr, activation: Constexpr) -> None:
+def forward_vectors(views: Any, places: list[Any], activation: Activation) -> None:
     gate, up, y = views
-    mine = my_vectors(count, each)
-    loaded = [vectors.load_pair(gate, up, vectors.clamp(index, count)) for index in mine]
-    for i in range_constexpr(each):
-        if mine[i] < count:
-            vectors.store(y, mine[i], gated(*vectors.gate_and_up(loaded[i]), activation))
+    loaded = [vectors.load_pair(gate, up, at) for at in places]
+    for at, pair in zip(places, loaded, strict=True):
+        vectors.store(y, at, gated(*vectors.gate_and_up(pair), activation))
 
 
-@named("swiglu_cute_backward")
-@cute.kernel
-def backward_kernel(count: Any, views: Any, each: Constexpr, activation: Constexpr) -> None:
+def backward_vectors(views: Any, places: list[Any], activation: Activation) -> None:
     dy, gate, up, d_gate, d_up, y = views
-    mine = my_vectors(count, each)
-    clamped = [vectors.clamp(index, count) for index in mine]
-    dys, loaded = [vectors.load(dy, at) for at in clamped], [vectors.load_pair(gate, up, at) for at in clamped]
-    for i in range_constexpr(each):
-        if mine[i] < count:
-            results = gated_backward(dys[i].to(Float32), *vectors.gate_and_up(loaded[i]), activation)
-            vectors.store_gate_up(d_gate, d_up, mine[i], results[0], results[1])
-            vectors.store(y, mine[i], results[2])
+    loaded = [(vectors.load(dy, at), vectors.load_pair(gate, up, at)) for at in places]
+    for at, (dys, pair) in zip(places, loaded, strict=True):
+        d_gates, d_ups, ys = gated_backward(dys.to(Float32), *vectors.gate_and_up(pair), activation)
+        vectors.store_gate_up(d_gate, d_up, at, d_gates, d_ups)
+        vectors.store(y, at, ys)
 
 
-def my_vectors(count: Any, each: int) -> list[Any]:
-    """The numbers of this thread's vectors, in `count`'s type. Neighbouring threads get neighbouring vectors."""
-    first = count.dtype(cute.arch.block_idx()[0]) * (each * THREADS) + cute.arch.thread_idx()[0]
-    return [first + i * THREADS for i in range(each)]
+@cute.kernel
+def kernel(count: Any, sizes: Any, views: Any, body: Constexpr, each: Constexpr, activation: Constexpr) -> None:
+    """Runs `body` on `each` vectors a thread. Neighbouring threads get neighbouring vectors."""
+    first = count.dtype(cute.arch.block_idx()[0]) * (each * THREADS) + count.dtype(cute.arch.thread_idx()[0])
+    mine = [first + i * THREADS for i in range(each)]
+    if mine[-1] < count:  # with no branch among them, a thread's loads all fly together
+        body(views, [coordinate(index, sizes) for index in mine], activation)
+    else:
+        for i in range_constexpr(each - 1):
+            if mine[i] < count:
+                body(views, [coordinate(mine[i], sizes)], activation)
+
+
+def coordinate(index: Any, sizes: Sequence[Any]) -> tuple[Any, ...]:
+    """A vector's place. CuTe would work it out from the index, but with signed divisions, which take twice as long."""
+    if not sizes:
+        return (index,)
+    outer = index // sizes[0]
+    return index - outer * sizes[0], *coordinate(outer, sizes[1:])
 
 
 class Form(NamedTuple):
@@ -58,27 +64,29 @@ class Form(NamedTuple):
     activation: Activation
     lanes: int
     rank: int
-    wide: bool  # the vectors' numbers need 64 bits
+    wide: bool  # offsets need 64 bits
     kinds: tuple[str | None, ...]  # of each view: "dense", "pairs" or "strided"
 
 
 def host(stream: Any, dtype: Any, addresses: Sequence[Int64], numbers: Sequence[Int64], form: Form) -> None:
     """Rebuilds the views from the numbers that `plan` lists, and launches."""
-    given = iter(numbers)
-    count, *sizes = ((Int64 if form.wide else Int32)(next(given)) for _ in range(form.rank))
-    views: list[Tensor | None] = []
-    for address, kind in zip(addresses, form.kinds, strict=True):
-        if kind is None:
-            views.append(None)
-        else:
-            gap, *strides = (next(given) for _ in range(1 + form.rank))
-            lanes = (2, form.lanes) if kind == "pairs" else form.lanes
-            views.append(
-                vectors.view(dtype, address, lanes, (*sizes, count), strides, gap if kind == "strided" else None)
-            )
+    signed, unsigned = (Int64, Uint64) if form.wide else (Int32, Uint32)
+    given = map(signed, numbers)
+    count, *sizes = (next(given) for _ in range(form.rank))
+
+    def view(address: Int64, kind: str) -> Tensor:
+        gap, *strides = (next(given) for _ in range(1 + form.rank))
+        if kind == "strided":
+            return vectors.view(dtype, address, form.lanes, (*sizes, count), strides, gap)
+        lanes = (2, form.lanes) if kind == "pairs" else form.lanes
+        return vectors.view(dtype, address, lanes, (*sizes, count), (cute.size(lanes), *strides[1:]))
+
+    views = tuple(kind and view(address, kind) for address, kind in zip(addresses, form.kinds, strict=True))
     each = max(1, ELEMENTS_A_THREAD // form.lanes)
-    kernel = (backward_kernel if form.backward else forward_kernel)(count, tuple(views), each, form.activation)
-    kernel.launch(grid=[Int32((count - 1) // (each * THREADS) + 1), 1, 1], block=[THREADS, 1, 1], stream=stream)
+    name, body = ("backward", backward_vectors) if form.backward else ("forward", forward_vectors)
+    arguments = unsigned(count), tuple(map(unsigned, sizes)), views, body, each, form.activation
+    blocks = Int32((count - 1) // (each * THREADS) + 1)
+    named(f"swiglu_cute_{name}", kernel)(*arguments).launch(grid=[blocks, 1, 1], block=[THREADS, 1, 1], stream=stream)
 
 
 def plan(
@@ -93,9 +101,7 @@ def plan(
         kinds[i : i + 2] = "pairs", None
     sizes = w.sizes or ()
     numbers = [w.count, *sizes, *(n for s, kind in zip(w.strides, kinds, strict=True) if s and kind for n in s)]
-    return Plan(
-        host, Form(len(views) > 3, activation, w.lanes, len(sizes) + 1, w.count >= 2**30, tuple(kinds)), numbers
-    )
+    return Plan(host, Form(len(views) > 3, activation, w.lanes, len(sizes) + 1, w.wide, tuple(kinds)), numbers)
 
 
 def forward(layout: str | None, activation: Activation) -> Callable[..., bool]:

@@ -94,14 +94,10 @@ class Launcher:
         return load(found[0], f"sm_{major}{minor}{'a' * (major >= 9)}"), tvm_ffi.Shape(found[1]), device
 
 
-def named(name: str) -> Callable[[Any], Any]:
-    """Gives a kernel this name in profiles, in place of one that spells out its arguments' types."""
-
-    def rename(kernel: Any) -> Any:
-        kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
-        return kernel
-
-    return rename
+def named(name: str, kernel: Any) -> Any:
+    """`kernel`, with this name in profiles in place of one that spells out its arguments' types."""
+    kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    return kernel
 
 
 def traceable(variant: Variant) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """Global memory as vectors, and how a thread loads and stores one.
 
 A view has a thread-value layout, (lanes, vectors): `view[None, i]` is what one thread moves in one instruction. Its
-second mode is hierarchical, so CuTe does the divisions that turn a vector's number into an address.
+second mode is hierarchical, with a size and a stride for each dimension that could not be merged.
 
 Interleaved data is one view whose vectors hold gate-up pairs, ((2, lanes), vectors), and its up view is None.
 """

@@ -55,7 +55,7 @@ def launch(
     tile = product.tile
     x_copy = tma.loader(x, (tile.tokens, product.k_step))
     w_copies = tuple(tma.loader(w, (product.piece, product.k_step), product.k_major) for w in weights)
-    named(name)(kernel)(x_copy, w_copies, operands, product).launch(
+    named(name, kernel)(x_copy, w_copies, operands, product).launch(
         grid=[Int32(blocks), 1, 1],
         block=[3 * GROUP, 1, 1],
         smem=tile.ring_bytes + 8 * product.buffer_bytes,

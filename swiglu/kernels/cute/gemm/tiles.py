@@ -50,8 +50,7 @@ class Cost(NamedTuple):
     once: float  # for starting, and the last epilogue
 
 
-# A tile loads (tokens + n) · 128 bytes a step, and a multiprocessor takes in about 64 a clock. Below 128 × 128 that,
-# and not the tensor cores, sets the pace. The smaller tiles are for filling the last wave.
+# The widest tile loads the fewest bytes for its FLOPs. The others are for filling the last wave.
 GATE_UP = {
     Tile(128, 192, 5, True): Cost(0.493, 0.05, 6.7),
     Tile(128, 160, 5, True): Cost(0.413, 0.0, 6.6),
