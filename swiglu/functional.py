@@ -10,10 +10,10 @@ from torch import Tensor
 from swiglu import checks
 from swiglu.activation import Activation, resolve
 from swiglu.layout import Layout
-from swiglu.ops import down, elementwise
+from swiglu.ops import down, elementwise, inference
 from swiglu.ops import gate_up as gate_up_op
 from swiglu.ops import recompute as recompute_op
-from swiglu.ops.operator import Prepared, Run, Tensors, needs_grad
+from swiglu.ops.operator import Tensors, needs_grad
 from swiglu.ops.products import matrix
 
 Options = tuple[str | None, str | None]  # layout and back end
@@ -142,7 +142,7 @@ def _gate_up(
 def _any_mlp(
     tensors: Tensors, activation: str | Activation, options: Options, recompute: bool, check: Callable[..., None]
 ) -> Tensor:
-    if not recompute and (run := _inference.find(tensors, activation, options, check)):
+    if not recompute and (run := inference.mlp.find(tensors, activation, options, check)):
         return run(*tensors)
     if checks.is_dtensor(tensors[0]):
         return _on_shards(tensors, activation, options, check, recompute)
@@ -158,16 +158,6 @@ def _mlp(tensors: Any, activation: str | Activation, layout: str | None, backend
         return F.linear(gate_up_op.forward(first, activation, (*options, gate_up_op.DROP))[0], matrix(w_down), b_down)
     y, *h = gate_up_op.forward(first, activation, (*options, gate_up_op.PASS_ON))
     return down.forward((y.detach(), h[0], None if layout else h[1], w_down, b_down), activation, options)
-
-
-def _prepare_inference(*args: Any) -> Run:
-    """`_mlp` without gradients, checked once for each signature: eager decoding waits for the host, not the GPU."""
-    x, w, w_up, b, b_up, _, _, activation, layout, backend = args
-    first = gate_up_op.prepare(x, w, w_up, b, b_up, activation, layout, backend, gate_up_op.DROP)
-    return lambda x, w, w_up, b, b_up, w_down, b_down: F.linear(first(x, w, w_up, b, b_up)[0], matrix(w_down), b_down)
-
-
-_inference = Prepared(_prepare_inference)
 
 
 def _on_shards(

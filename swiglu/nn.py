@@ -112,7 +112,9 @@ def _gate_up_operands(gate: nn.Module, up: nn.Module | None) -> tuple[Any, ...] 
 
 def plain_linear(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     """The weight and bias, if calling `layer` is exactly `F.linear` on them, so that a kernel may stand in for it."""
-    if type(layer) is not nn.Linear or is_hooked(layer) or _has_any_global_hook() or not has_own_forward(layer):
+    if type(layer) is not nn.Linear or is_hooked(layer) or _has_any_global_hook():
+        return None
+    if "forward" in layer.__dict__ and not has_own_forward(layer):
         return None
     # `layer.weight` takes a microsecond to find this dict. DataParallel and FSDP1 do set plain attributes instead.
     own: Any = layer._parameters

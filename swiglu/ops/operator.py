@@ -52,10 +52,6 @@ def _watched() -> bool:
     return bool(_C._len_torch_dispatch_stack() or _C._is_torch_function_mode_enabled() or _C._is_tracing())
 
 
-def _transformed() -> bool:
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def _has_tangent(t: Tensor | None) -> bool:
     # Forward mode has only level 0, and a compiled graph enters it without telling `forward_ad`.
     return t is not None and not t.is_inference() and forward_ad.unpack_dual(t, level=0).tangent is not None
@@ -104,25 +100,11 @@ def _outputs(result: Tensor | list[Tensor]) -> Tensor | tuple[Tensor, ...]:
 
 
 class Prepared:
-    """What `prepare` has made of each signature. Alone, it is a direct route for a composition of operators."""
+    """What `prepare` has made of each signature."""
 
     def __init__(self, prepare: Callable[..., Run]) -> None:
         self.prepare = prepare
         self.prepared: dict[Hashable, Run] = {}
-
-    def find(
-        self, tensors: Tensors, activation: str | Activation, options: tuple[Any, ...], check: Callable[..., None]
-    ) -> Run | None:
-        """The function for these tensors, unless the call needs gradients or an operator would take it to its op."""
-        if is_dynamo_compiling() or needs_grad(tensors) or _transformed() or _watched():
-            return None
-        if not (known := signature(tensors)):
-            return None
-        key = activation, options, *known
-        if (run := self.prepared.get(key)) is None:
-            check(*tensors, *options)
-            run = self._remember(key, tensors, resolve(activation), options)
-        return run
 
     def _remember(self, key: Hashable, tensors: Tensors, activation: Activation, options: tuple[Any, ...]) -> Run:
         if len(self.prepared) >= MAX_SIGNATURES:

@@ -19,8 +19,8 @@ _FP8 = "swiglu_fp8"
 
 def stands_for(settings: Settings, act_fn: Any) -> bool:
     """Whether `act_fn` is still the activation that was read, and nobody would miss the call."""
-    unchanged = (settings.act_from_hub or runs_own_forward(act_fn)) and not is_hooked(act_fn)
-    return unchanged and type(act_fn) is settings.act_type
+    unchanged = "forward" not in act_fn.__dict__ or settings.act_from_hub or runs_own_forward(act_fn)
+    return unchanged and not is_hooked(act_fn) and type(act_fn) is settings.act_type
 
 
 class PatchedMLP(Patched):

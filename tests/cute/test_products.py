@@ -12,9 +12,9 @@ from contract.harness import GPT_OSS, Op, leaves, ops, verify
 from flex.harness import E4M3, E5M2, assert_quantised, layouts
 from flex.test_functions import Call
 
-from swiglu import backends, flex, functional
+from swiglu import backends, flex
 from swiglu.flex import ops as flex_ops
-from swiglu.ops import down, gate_up, recompute
+from swiglu.ops import down, gate_up, inference, recompute
 
 if not torch.cuda.is_available() or "cute" not in backends.defaults(torch.device("cuda"), torch.bfloat16):
     pytest.skip("needs a Hopper and CuTe DSL", allow_module_level=True)
@@ -33,8 +33,9 @@ def only(monkeypatch):
         plans = []
         monkeypatch.setattr(tiles, product, lambda *args: plans.append(args) or tile)
         monkeypatch.setattr(operands, "multiprocessors", lambda device: 3)
-        for cache in (gate_up.forward, down.backward, recompute.backward, functional._inference, flex_ops.gate_up):
+        for cache in (gate_up.forward, down.backward, recompute.backward, inference.mlp, flex_ops.gate_up):
             monkeypatch.setattr(cache, "prepared", {})
+        monkeypatch.setattr(inference.mlp, "last", type(inference.mlp).last)
         return plans
 
     return force

@@ -9,7 +9,7 @@ from contract.harness import ACTIVATIONS, LAYOUTS, exact, pack, unpack
 from cutlass import Int64, cute
 
 from swiglu.course.cute import tracer
-from swiglu.kernels.cute import backend, launch
+from swiglu.kernels.cute import backend, elementwise, launch
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the contract suite runs the kernels themselves")
 
@@ -34,7 +34,8 @@ def simulate(launcher, *tensors):
     [(77, "silu", torch.float16), (342, "gpt_oss", torch.float32), (264, "gelu_tanh", torch.bfloat16)],
     ids=str,
 )
-def test_forward_and_backward(layout, width, activation, dtype):
+def test_forward_and_backward(layout, width, activation, dtype, monkeypatch):
+    monkeypatch.setattr(elementwise, "RESIDENT_THREADS", 0)  # several narrow vectors to a thread, as in a large tensor
     a, shape = ACTIVATIONS[activation], (3, 5, width)
     gate, up = (4 * torch.randn(shape, dtype=dtype) for _ in range(2))
     dy = torch.randn(3, 1, width, dtype=dtype).expand(shape)

@@ -18,6 +18,7 @@ from swiglu.kernels.cute.launch import Launcher, Plan, named
 
 THREADS = 128
 ELEMENTS_A_THREAD = 4  # or one vector, if that is more
+RESIDENT_THREADS = 2**18  # about what an H100 holds at once. Fewer vectors than that are done soonest one to a thread
 
 
 def forward_vectors(views: Any, places: list[Any], activation: Activation) -> None:
@@ -63,6 +64,7 @@ class Form(NamedTuple):
     backward: bool
     activation: Activation
     lanes: int
+    each: int  # vectors a thread
     rank: int
     wide: bool  # offsets need 64 bits
     kinds: tuple[str | None, ...]  # of each view: "dense", "pairs" or "strided"
@@ -82,10 +84,9 @@ def host(stream: Any, dtype: Any, addresses: Sequence[Int64], numbers: Sequence[
         return vectors.view(dtype, address, lanes, (*sizes, count), (cute.size(lanes), *strides[1:]))
 
     views = tuple(kind and view(address, kind) for address, kind in zip(addresses, form.kinds, strict=True))
-    each = max(1, ELEMENTS_A_THREAD // form.lanes)
     name, body = ("backward", backward_vectors) if form.backward else ("forward", forward_vectors)
-    arguments = unsigned(count), tuple(map(unsigned, sizes)), views, body, each, form.activation
-    blocks = Int32((count - 1) // (each * THREADS) + 1)
+    arguments = unsigned(count), tuple(map(unsigned, sizes)), views, body, form.each, form.activation
+    blocks = Int32((count - 1) // (form.each * THREADS) + 1)
     named(f"swiglu_cute_{name}", kernel)(*arguments).launch(grid=[blocks, 1, 1], block=[THREADS, 1, 1], stream=stream)
 
 
@@ -101,7 +102,8 @@ def plan(
         kinds[i : i + 2] = "pairs", None
     sizes = w.sizes or ()
     numbers = [w.count, *sizes, *(n for s, kind in zip(w.strides, kinds, strict=True) if s and kind for n in s)]
-    return Plan(host, Form(len(views) > 3, activation, w.lanes, len(sizes) + 1, w.wide, tuple(kinds)), numbers)
+    each = 1 if w.count <= RESIDENT_THREADS else max(1, ELEMENTS_A_THREAD // w.lanes)
+    return Plan(host, Form(len(views) > 3, activation, w.lanes, each, len(sizes) + 1, w.wide, tuple(kinds)), numbers)
 
 
 def forward(layout: str | None, activation: Activation) -> Callable[..., bool]:
