@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from swiglu import backends
 from swiglu.activation import Activation, resolve
-from swiglu.flex import checks, ops
+from swiglu.flex import checks, measured
 from swiglu.flex.delayed import DelayedScale
 from swiglu.flex.functional import gate_up, quantize
 from swiglu.flex.state import FixedDtypes
@@ -106,13 +106,12 @@ class FlexMLP(FixedDtypes):
                 f"x has shape {tuple(x.shape)} on {x.device}, "
                 f"but this MLP takes [..., {self.hidden_size}] on {self.down_weight.device}"
             )
-        tokens = quantize(rows(x), per_row=True, backend=self.backend)
-        w, count = FlexTensor(self.gate_up_weight, self.gate_up_scale), tokens.data.shape[0]
-        if self.delayed is not None and count > FEW_TOKENS:
+        tokens, w, b = rows(x), FlexTensor(self.gate_up_weight, self.gate_up_scale), self.gate_up_bias
+        if tokens.shape[0] > FEW_TOKENS and self.delayed is not None:
             y, actual_scale, _ = gate_up(
-                tokens,
+                quantize(tokens, per_row=True, backend=self.backend),
                 w,
-                self.gate_up_bias,
+                b,
                 layout="gate_up",
                 activation=self.activation,
                 expected_scale=self.delayed.expected_scale,
@@ -120,11 +119,7 @@ class FlexMLP(FixedDtypes):
             )
             self.delayed.update(actual_scale)
         else:
-            # The operator itself, since `gate_up` would spend two more launches on a scale that is not needed.
-            wide = x.new_empty((count, self.down_weight.shape[1]), dtype=torch.bfloat16)
-            options = "gate_up", self.backend, torch.bfloat16, False, False
-            ops.gate_up((*tokens, *w, self.gate_up_bias, None, None, wide, None, None), self.activation, options)
-            y = quantize(wide, per_row=True, backend=self.backend)
+            y = measured.gate_up(tokens, w, b, self.activation, self.backend)
         return self._down(y).to(x.dtype).view(x.shape)
 
     def _down(self, y: FlexTensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The whole MLP without gradients, in as little host time as possible: eager decoding waits for the host.
+"""Several operators in a row without gradients, in as little host time as possible: decoding waits for the host.
 
 Inside a model this code runs once a layer, from cold caches, and takes five times as long as it does in a loop. Every
 layer has the same signature, so the last one is kept as a guard that torch checks in one call. In a Llama on an H100's
@@ -20,16 +20,12 @@ from swiglu.ops.products import matrix
 
 # torch.compile's own check of types, shapes, strides, dtypes, devices and dispatch keys. The keys include this thread's
 # state, so it also fails under a dispatch mode, a transform or a tracer.
-_Guards = _C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+_Guards = _C._dynamo.guards.TensorGuards
 
 
-def _prepare(*args: Any) -> Run:
-    x, w, w_up, b, b_up, _, _, activation, layout, backend = args
-    first = gate_up.prepare(x, w, w_up, b, b_up, activation, layout, backend, gate_up.DROP)
-    return lambda x, w, w_up, b, b_up, w_down, b_down: F.linear(first(x, w, w_up, b, b_up)[0], matrix(w_down), b_down)
+class Shortcut(Prepared):
+    """A direct route for a composition of operators, which `prepare` makes into one function."""
 
-
-class _Inference(Prepared):
     last: tuple[Any, ...] = 0, None, None, None  # how many tensors, their guard, the rest of the key, the function
 
     def find(
@@ -57,4 +53,10 @@ def _alignments(tensors: Tensors) -> list[int | None]:
     return [None if t is None else t.data_ptr() & 15 for t in tensors]
 
 
-mlp = _Inference(_prepare)
+def _prepare_mlp(*args: Any) -> Run:
+    x, w, w_up, b, b_up, _, _, activation, layout, backend = args
+    first = gate_up.prepare(x, w, w_up, b, b_up, activation, layout, backend, gate_up.DROP)
+    return lambda x, w, w_up, b, b_up, w_down, b_down: F.linear(first(x, w, w_up, b, b_up)[0], matrix(w_down), b_down)
+
+
+mlp = Shortcut(_prepare_mlp)
