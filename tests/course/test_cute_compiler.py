@@ -1,3 +1,4 @@
+import matplotlib.pyplot as plt
 import pytest
 import torch
 
@@ -8,6 +9,9 @@ from cutlass import cute
 
 from swiglu import course
 from swiglu.course import solutions
+from swiglu.course.cute import notation, scratchpad
+from swiglu.course.exercise import Wrong
+from swiglu.course.figures import ch10
 from swiglu.course.fingerprint import fingerprint
 
 CELL = """
@@ -98,3 +102,15 @@ def test_compiling_changes_neither_fingerprint_nor_listing():
     course.compile_report(launcher, X, X)
     assert fingerprint([launcher]) == "bfd01be6d9ea171a"  # with every version of the DSL
     assert course.source(launcher).text == listing == CELL[CELL.index("@cute.jit") :].rstrip()
+
+
+def test_a_guess_is_drawn_from_a_string_outside_a_scratchpad():
+    ch10.layouts("(2,2):(7,30)")
+    labels = {text.get_text() for text in plt.gca().texts}
+    plt.close()
+    assert {"0", "7", "30", "37"} <= labels
+
+
+def test_a_layout_in_place_of_its_string_is_named():
+    with scratchpad(), pytest.raises(Wrong, match='as a string, "4:2"'):
+        notation.parse(cute.make_layout(4, stride=2))

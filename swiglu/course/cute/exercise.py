@@ -18,6 +18,10 @@ from swiglu.course.kernel_exercise import Compiled, check_written_once
 from swiglu.course.traffic import Trace
 
 GPU_SECONDS = 120  # to start a process, compile every case and run it
+_SPARE_BLOCKS = (
+    "Do two threads get the same element, or are there more blocks than tiles? A mode with only one tile has a stride "
+    "of 0, so a spare block gets that tile again, coordinates and all."
+)
 
 
 @dataclass
@@ -102,7 +106,10 @@ class CuteKernel(Function):
 
     def _grade_cost(self, trace: Any, inputs: Named) -> None:
         for name in trace.result:
-            check_written_once(trace, name)
+            try:
+                check_written_once(trace, name)
+            except Wrong as wrong:
+                raise Wrong(f"{wrong}\n{_SPARE_BLOCKS}") from None
         super()._grade_cost(trace, inputs)
 
     def _grade_compiled(self, launcher: Callable, title: str, limits: Compiled) -> None:

@@ -12,6 +12,8 @@ LARGEST = 2**14  # every coordinate gets looked at
 
 def parse(text: Any) -> cute.Layout:
     """The layout that a reader wrote, or `Wrong`."""
+    if isinstance(text, cute.Layout):
+        raise Wrong(f'That is the layout itself. Pass it as a string, "{text}".')
     try:
         shape, stride = (ast.literal_eval(half.strip()) for half in text.split(":"))
     except (AttributeError, SyntaxError, ValueError):

@@ -91,7 +91,11 @@ ALGEBRA = {
     ),
     "complement": Question(
         lambda: cute.complement(parse("3:2"), 18),
-        {"a complement holds only the place where each copy starts.": "(3,2,3):(2,1,6)"},
+        {
+            "a complement holds only the place where each copy starts.": "(3,2,3):(2,1,6)",
+            "those copies leave the odd places empty. One more fits into the gaps of each.": "3:6",
+            "those are the right places, but a complement lists them in increasing order.": "(3,2):(6,1)",
+        },
         simplest=True,
     ),
     "zipped_divide": Question(
@@ -99,6 +103,7 @@ ALGEBRA = {
         {
             "that is logical_divide. Zipping gathers both modes of the tile first.": "((3,2),(2,4)):((8,24),(1,2))",
             "a tile is a view, so it keeps the matrix's row stride.": "((3,2),(2,4)):((2,1),(24,6))",
+            "strides are in memory, where the next tile down is three whole rows on.": "((3,2),(2,4)):((8,1),(3,2))",
         },
     ),
 }
@@ -137,8 +142,8 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate) * up
 
 
-def interleaved(x: Tensor) -> Tensor:
-    return swiglu(x[:, 0::2], x[:, 1::2])
+def interleaved(h: Tensor) -> Tensor:
+    return swiglu(h[:, 0::2], h[:, 1::2])
 
 
 def bfloat16(count: int, **shapes: tuple[int, ...]) -> Cases:
@@ -197,10 +202,13 @@ EXERCISES: dict[str, Exercise] = {
     "10.6": CuteKernel(
         "Interleaved",
         interleaved,
-        bfloat16(1, tiny=(1, 8), whole_tiles=(8, 512), ragged=(5, 344), tall=(67, 24), wide=(2, 4104)),
+        # The first has two vectors a row, to tell the mistakes apart. Only many rows expose a warp that runs downwards.
+        bfloat16(1, small=(2, 16), tiny=(1, 8), aligned=(32, 256), ragged=(5, 344), tall=(67, 24), wide=(2, 4104)),
         mistakes={
-            "gate and up are swapped: the gates are at the even indices.": lambda x: swiglu(x[:, 1::2], x[:, 0::2]),
-            "that takes the first half of a row for the gates.": lambda x: swiglu(*x.chunk(2, 1)),
+            "gate and up are swapped: the gates are at the even indices.": lambda h: swiglu(h[:, 1::2], h[:, 0::2]),
+            "that takes the first half of a row for the gates.": lambda h: swiglu(*h.chunk(2, 1)),
+            "that takes the first four of a thread's eight values for gates. In `reshape`, the first mode runs "
+            "fastest.": lambda h: swiglu(*h.unflatten(1, (-1, 2, 4)).unbind(2)).flatten(1),
         },
         verify=partial(efficient, store_bits=64, advice="Load gates and ups together, and part them in registers."),
         compiled=Compiled(large(8192, 28672, count=1), load_bits=128, store_bits=64, spills=0),

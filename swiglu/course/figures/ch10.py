@@ -7,7 +7,8 @@ from cutlass import cute
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
-from swiglu.course.cute.notation import offsets, sizes
+from swiglu.course.cute import scratchpad
+from swiglu.course.cute.notation import offsets, parse, sizes
 from swiglu.course.figures.cells import BLUE, IDLE, RED, TINTS, Cell, canvas, fences, strip, text
 
 Panel = tuple[str, Sequence[Sequence[Cell]]]  # a title, and rows of cells
@@ -40,8 +41,10 @@ def _shaded(layout: Any) -> list[list[Cell]]:
 
 
 def layouts(*given: Any) -> None:
-    """Each layout as a table of its offsets."""
-    panels = [(str(layout), _shaded(layout)) for layout in given]
+    """Each layout as a table of its offsets. One may be a string, and this function opens a scratchpad of its own."""
+    with scratchpad():
+        parsed = [parse(layout) if isinstance(layout, str) else layout for layout in given]
+        panels = [(str(layout), _shaded(layout)) for layout in parsed]
     _side_by_side(panels, "each cell shows its offset, and later offsets are darker")
 
 
