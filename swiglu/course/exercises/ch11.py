@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import cutlass
 import torch
@@ -36,8 +37,10 @@ def passes(addresses: list[int]) -> int:
 def judge_swizzle(swizzle: Callable[[int], int]) -> None:
     moved = [swizzle(offset) for offset in range(ROWS * ROW_BYTES)]
     for offset, address in enumerate(moved):
-        if not isinstance(address, int) or not 0 <= address < len(moved):
-            raise Wrong(f"Byte {offset} goes to {address!r}, outside the block. A swizzle takes no extra room.")
+        if not isinstance(address, Integral):
+            raise Wrong(f"Byte {offset} goes to {address!r}. Return an integer, the byte's new offset.")
+        if not 0 <= address < len(moved):
+            raise Wrong(f"Byte {offset} goes to {address}, outside the block. A swizzle takes no extra room.")
         if (first := moved.index(address)) != offset:
             raise Wrong(f"Bytes {first} and {offset} both go to {address}.")
         if address != moved[offset - offset % 16] // 16 * 16 + offset % 16:
@@ -49,7 +52,7 @@ def judge_swizzle(swizzle: Callable[[int], int]) -> None:
         if (count := passes(addresses)) > 1:
             raise Wrong(
                 f"Vector {vector} of rows {top} to {top + 7} takes {count} passes: it lies in the groups of banks "
-                f"{[address // 16 % 8 for address in addresses]}. Which rows start in the same bank?"
+                f"{[int(address) // 16 % 8 for address in addresses]}. Which rows start in the same bank?"
             )
 
 
@@ -152,17 +155,28 @@ ORDER = {
 }
 
 
-def events(report: CompileReport) -> list[tuple[str, int | None]]:
-    """The barrier, copy and matrix instructions in order, each with its operand if that is a constant."""
+class Event(NamedTuple):
+    name: str
+    operand: int | None  # if it is a constant
+    conditions: frozenset[int]  # the lines of the branches that can skip it
+
+
+def events(report: CompileReport) -> list[Event]:
+    """The barrier, copy and matrix instructions in order."""
     constants: dict[str, str] = {}
+    branches: dict[int, str] = {}  # those whose label is still to come
     found = []
-    for line in report.instructions():
+    for number, text in enumerate(report.ptx.splitlines()):
+        line = " ".join(text.partition("//")[0].split())
+        if branch := re.match(r"@!?%\w+ bra\S* (\$\w+);", line):
+            branches[number] = branch[1]
+        branches = {start: label for start, label in branches.items() if line != f"{label}:"}
         if move := re.match(r"mov\.\w+ (%\w+), (\d+);", line):
             constants[move[1]] = move[2]
         for name, pattern in EVENTS.items():
             if match := re.search(pattern, line):
                 operand = constants.get(match[1], match[1])
-                found.append((name, int(operand) if operand.isdigit() else None))
+                found.append(Event(name, int(operand) if operand.isdigit() else None, frozenset(branches)))
     return found
 
 
@@ -172,7 +186,7 @@ class ThreeSteps(Compiled):
     def fault(self, report: CompileReport) -> str | None:
         found = events(report)[1:]  # after the barrier that follows the mbarrier's creation
         announced, parities, left = (
-            [n for name, n in found if name == kind] for kind in ("expect", "wait", "wait_group")
+            [n for name, n, _ in found if name == kind] for kind in ("expect", "wait", "wait_group")
         )
         if announced != [size := 2 * (TOKENS + COLUMNS) * BK] * 3:
             units = " The count is of bytes, and not of elements." * (size // 2 in announced)
@@ -181,19 +195,38 @@ class ThreeSteps(Compiled):
             return f"its three steps wait for the parities {parities}. Which phase of the barrier does each step end?"
         if any(left):
             return "wait_group leaves a group running, which is still reading the only stage when it is refilled."
-        names = [name for name, _ in found]
+        names = [event.name for event in found]
         if (names.count("copy"), names.count("products")) != (3 * 2, 3 * BK // 16):
             return "it does not call `copy` once and `products` once in each step."
         first = names[: len(names) // 3]
         for (earlier, later), why in ORDER.items():
             if earlier not in first or later not in first[first.index(earlier) :]:
                 return why
+        if found[names.index("expect")].conditions <= found[names.index("copy")].conditions:
+            return (
+                "every thread that calls `copy` also arrives at the barrier, which expects one arrival. A whole warp "
+                "calls `copy`, and only one of its threads may announce the bytes."
+            )
+        if any(event.name == "sync" and event.conditions for event in found):
+            return "sync_threads stands inside an `if`. It waits for every thread of the block, so all must come to it."
         if "sync" not in itertools.takewhile(lambda name: name != "copy", names[names.index("wait_group") :]):
             return (
                 "no barrier for the whole block follows wait_group. Warp 0 knows only that its own share of the "
                 "products is done, and would send the next step into a stage that three warps are still reading."
             )
         return super().fault(report)
+
+
+class OneStep(CuteKernel):
+    """The assembler refuses a parity above 1, so that mistake never reaches `ThreeSteps`."""
+
+    def grade(self, answer: Any) -> list[str]:
+        try:
+            return super().grade(answer)
+        except Wrong as wrong:
+            if re.search(r"try_wait\.parity': unexpected value", str(wrong)):
+                raise Wrong("`mbarrier_wait` takes a phase's parity, which is 0 or 1, and not its number.") from None
+            raise
 
 
 def interleaved(x: Tensor, w: Tensor) -> Tensor:
@@ -250,7 +283,9 @@ def judge_sharing(protocol: Callable) -> None:
 
 
 def judge_turns(protocol: Callable) -> None:
-    for consumers, tiles, steps, stages in (2, 1, 2, 2), (2, 3, 2, 2), (2, 5, 1, 2), (3, 7, 1, 2), (3, 4, 3, 3):
+    # A tile longer than the ring shows a hand-over that comes too soon, and many consumers show too few barriers.
+    two = (2, 1, 2, 2), (2, 3, 2, 2), (2, 6, 1, 2), (2, 2, 5, 2)
+    for consumers, tiles, steps, stages in *two, (3, 7, 1, 2), (4, 5, 1, 2), (6, 6, 1, 2), (3, 4, 3, 3):
         found, words = safe(protocol, consumers=consumers, tiles=tiles, steps=steps, stages=stages)
         everything = [list(range(tile * steps, (tile + 1) * steps)) for tile in range(tiles)]
         check_work(found, words, [everything[c::consumers] for c in range(consumers)], stages)
@@ -298,27 +333,33 @@ def judge_runs(share: Callable) -> None:
 
 def budget(bm: int, bn: int, itemsize: int, sharing: int) -> tuple[int, int, float]:
     stage, clocks = (bm + bn) * 128, 2 * bm * bn * (128 // itemsize) / (8192 // itemsize)
-    return bm * bn // (128 * sharing), 227 * 1024 // (stage + 16), stage / clocks
+    return bm * bn // (128 * sharing), 227 * 1024 // stage, stage / clocks
 
 
 def judge_budget(answer: Callable) -> None:
-    for case in (128, 192, 2, 1), (64, 256, 2, 1), (128, 256, 2, 2), (192, 192, 2, 3), (128, 192, 1, 1), (64, 8, 2, 1):
+    def named(values: Any) -> dict[str, Any]:
+        if not isinstance(values, (tuple, list)) or len(values) != 3:
+            raise Wrong("It should return a tuple of three numbers: (sums, stages, feed).")
+        return dict(zip(("sums", "stages", "feed"), values, strict=True))
+
+    for case in (128, 192, 2, 1), (64, 256, 2, 1), (128, 256, 2, 2), (128, 192, 1, 1), (128, 96, 2, 1):
         (registers, stages, feed), (bm, bn, itemsize, sharing) = budget(*case), case
         mistakes = {
             "warpgroups that share a tile share its accumulator.": (registers * sharing, stages, feed),
-            "a stage needs 16 bytes for its two barriers as well.": (registers, 227 * 1024 // ((bm + bn) * 128), feed),
+            "a KiB is 1024 bytes.": (registers, 227_000 // ((bm + bn) * 128), feed),
             "a multiplication and its addition are two FLOPs.": (registers, stages, 2 * feed),
             "FP8 has twice the K in a step, and twice the FLOPs in a clock.": (registers, stages, feed / 2),
         }
         try:
-            Value("", (registers, stages, feed), mistakes=mistakes).grade(answer(*case))
+            known = {cause: named(values) for cause, values in mistakes.items()}
+            Value("", named((registers, stages, feed)), mistakes=known).grade(named(answer(*case)))
         except Wrong as wrong:
             raise Wrong(f"With BM={bm}, BN={bn}, itemsize={itemsize}, sharing={sharing}:\n{wrong}") from None
 
 
 EXERCISES: dict[str, Exercise] = {
     "11.1": Exercise("A swizzle for short rows", judge=judge_swizzle),
-    "11.2": CuteKernel(
+    "11.2": OneStep(
         "Four faults in one step",
         interleaved,
         {"ragged": partial(product, 150, 264, 72)},

@@ -19,7 +19,7 @@ DPI = 72  # for the figures with large lettering, to keep the notebook small
 def banks(panels: Mapping[str, Callable[[int], int]]) -> None:
     """Eight rows of 128 bytes as they lie in the banks, under each function from offset to address."""
     axes = canvas(
-        -1.6, 9.5 * len(panels) - 1.3, 10.2, 2.4, "Diagram: each cell is 16 bytes, and shows its place in its row"
+        -1.6, 9.5 * len(panels) - 1.3, 10.2, 2.4, "Diagram: each cell is a vector of 16 bytes, and shows its number v"
     )
     for left, (title, place) in zip(itertools.count(0, 9.5), panels.items()):
         text(axes, left, 0.4, title, size=10)
@@ -145,7 +145,8 @@ def timelines(*names: str) -> None:
         axes.set(title=f"{name}: the tensor cores work {busy:.0%} of the time", xlim=(0, SHOWN), ylim=(2.4, -0.6))
         axes.set_yticks([0, 1.05, 1.95], ["loads", "tensor cores", "epilogue"])
     panels[-1][0].set_xlabel("time, in steps. Each tile has a colour")
-    modelled(f"a tile has {STEPS} steps, a load takes as long as {LATENCY}, and an epilogue as long as {EPILOGUE}")
+    stages = max(DESIGNS[name].stages for name in names)
+    modelled(f"a ring of {stages}. A tile has {STEPS} steps, a load lasts {LATENCY}, and an epilogue {EPILOGUE}")
 
 
 def _bar(axes: Axes, start: float, length: float, top: float, height: float, colour: str) -> None:
@@ -167,4 +168,4 @@ def measured(runs: Mapping[str, tuple[int, Sequence[Sequence[int]]]], tiles: int
                 axes.text((loop + start) / 2000, lane, f"tile {tile}", ha="center", va="center", size=8)
         axes.set(title=name, ylim=(consumers - 0.4, -0.6))
         axes.set_yticks(range(consumers), [f"consumer {i}" for i in range(consumers)])
-    panels[-1].set(xlim=0, xlabel="thousands of clocks. K loops are green, and epilogues purple")
+    panels[-1].set(xlim=0, xlabel="thousands of clocks. K loops are green, and epilogues pink")

@@ -3,7 +3,11 @@ from swiglu.course.solutions import Edit
 SWIZZLE = "offset ^ ((offset >> 7 & 0b11) << 4)"
 RELEASE = "block.arrive(empty[(first + steps - 1) % stages])"
 HAND_OVER = "                block.arrive(handed_over[consumer])\n"
+SYNC, WARP_0 = "cute.arch.sync_threads()", "if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:"
+MULTIPLY = "                    block.multiply("
+AT_FIRST_STEP = "                    if step == tile * steps:\n        " + HAND_OVER + MULTIPLY
 EPILOGUE = "                block.epilogue()"
+UNWRAPPED = "block.wait(handed_over[(tile - 1) % consumers], (tile - 1) // consumers)"
 
 WRONG = [
     ("11.1", "takes 4 passes", Edit(SWIZZLE, "offset")),
@@ -11,6 +15,10 @@ WRONG = [
     ("11.1", "in another row", Edit("0b11", "0b111")),
     ("11.1", "breaks up its vector", Edit("<< 4", "<< 3")),
     ("11.1", "both go to", Edit("offset ^", "offset |")),
+    ("11.1", "Return an integer", Edit(SWIZZLE, "offset / 1")),
+    ("11.2", "and not its number", Edit("k % 2", "k")),
+    ("11.2", "stands inside an `if`", Edit(SYNC, f"{WARP_0}\n        {SYNC}")),
+    ("11.2", "only one of its threads", Edit("with cute.arch.elect_one():", "if True:")),
     ("11.2", "not of elements", Edit("* 64 * 2", "* 64")),
     ("11.2", "announce [8192, 8192, 8192] bytes", Edit("(64 + 128)", "64")),
     ("11.2", "the parities [0, 0, 0]", Edit("k % 2", "0")),
@@ -32,6 +40,9 @@ WRONG = [
     ("11.4", "Hand over before it", Edit(HAND_OVER, "", EPILOGUE, EPILOGUE + "\n" + HAND_OVER)),
     ("11.4", "drain at every hand-over", Edit(HAND_OVER, "", EPILOGUE, HAND_OVER + EPILOGUE)),
     ("11.4", "consumers=3", Edit('"handed_over", consumers', '"handed_over", 1', "over[consumer]", "over[0]")),
+    ("11.4", "consumers=4", Edit('"handed_over", consumers', '"handed_over", 2', "over[consumer]", "over[tile % 2]")),
+    ("11.4", "steps=5", Edit(HAND_OVER, "", MULTIPLY, AT_FIRST_STEP)),
+    ("11.4", "a parity is 0 or 1", Edit("wait_for(handed_over, tile - 1)", UNWRAPPED)),
     ("11.5", "tile 12 is computed 0 times", Edit("* tiles // blocks", "* (tiles // blocks)")),
     ("11.5", "tile 14 is computed 1 times", Edit("* tiles // blocks", "* -(-tiles // blocks)")),
     ("11.5", "for both consumers", Edit("i * steps", "i // 2 * steps")),
@@ -40,5 +51,6 @@ WRONG = [
     ("11.6", "share its accumulator", Edit("(128 * sharing)", "128")),
     ("11.6", "are two FLOPs", Edit("2 * BM * BN", "BM * BN")),
     ("11.6", "twice the FLOPs in a clock", Edit("(8192 // itemsize)", "4096")),
-    ("11.6", "at position 1", Edit("227 * 1024", "227 * 1000")),
+    ("11.6", "a KiB is 1024 bytes", Edit("227 * 1024", "227 * 1000")),
+    ("11.6", "(sums, stages, feed)", Edit("return registers, ", "return ")),
 ]
