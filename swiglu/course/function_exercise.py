@@ -169,7 +169,10 @@ class Function(Exercise):
             writer, cause = self._blame(trace, found)
             cause = cause or self._known_cause(trace.result, case) or self._stride_cause(answer, case)
             if found.is_nan and trace.launches and not cause:
-                cause = "0 / 0 or 0 · inf, or a sum over lanes that a masked load without `other=` left undefined."
+                cause = (
+                    "inf / inf after an exponential overflowed, 0 / 0 or 0 · inf, "
+                    "or a sum over lanes that a masked load without `other=` left undefined."
+                )
             raise Wrong(found.message + writer + f"\nLikely cause: {cause}" * bool(cause))
         return trace
 
@@ -212,11 +215,16 @@ def _blame_program(trace: Trace, found: compare.Mismatch) -> tuple[str, str | No
     if not writers:
         cause = "no program wrote that element. Is the grid too small, a mask too tight or an offset missing?"
         return "", None if tensor.written_by_torch else cause
+    if found.is_nan and not tensor.written_by_torch and all(access.kind == "atomic" for access in tensor.of("store")):
+        return "", "an atomic combines with what is already there, and nothing was. Make the tensor with zeros."
     if len(writers) == 1:
         return f" Program {writers[0]} wrote it.", None
     if any(access.kind == "atomic" for access in tensor.accesses):
         return f" {len(writers)} programs updated it.", None
-    cause = "several programs write to one element. Is the program id missing from an offset, or a mask too wide?"
+    cause = (
+        "several programs write to one element. Is the program id missing from an offset, or a mask too wide? "
+        "If each holds a part of the result, they need an atomic, or a place each."
+    )
     return f" Programs {writers[0]} and {writers[-1]} both wrote it.", cause
 
 

@@ -180,4 +180,6 @@ def check_written_once(trace: Trace, name: str) -> None:
         raise Wrong(
             f"Right, but {len(repeats):,} elements are written more than once. "
             f"The first is {compare.element(name, index)}, by program{'s' * ('and' in programs)} {programs}."
+            + " On a GPU they may run at the same time, so that is a race."
+            * ("and" in programs)
         )

@@ -1,5 +1,8 @@
 from swiglu.course.solutions import Edit
 
+STORE_SUMS = "tl.store(sums_ptr + tl.program_id(0) * width + cols, "
+ONE_ROW = ("sums.sum(0)", "sums", "beta.new_empty(grid(gate)[0], len(beta))")
+
 WRONG = [
     ("13.1", "do not average", Edit("step / (rest + mlps / 1.2)", "0.4 + 0.6 * 1.2")),
     ("13.1", "not 20% less", Edit("mlps / 1.2", "mlps * 0.8")),
@@ -22,11 +25,23 @@ WRONG = [
     ("13.4", "another factor of gate", Edit("(dz * gate)", "dz")),
     ("13.4", "d_beta has shape", Edit(".sum(0)", "")),
     ("13.5", "both twos", Edit("up / 2", "up / 4")),
-    ("13.5", "extreme ups", Edit("2 * tl.sigmoid(up / 2) - 1", "(tl.exp(up / 2) - 1) / (tl.exp(up / 2) + 1)")),
+    ("13.5", "inf / inf", Edit("2 * tl.sigmoid(up / 2) - 1", "(tl.exp(up / 2) - 1) / (tl.exp(up / 2) + 1)")),
     ("13.5", "stride is ignored", Edit("rows * up_stride", "rows * width")),
     ("13.5", "it reads beta", Edit("beta_ptr + cols, cols < width", "beta_ptr + cols + 0 * rows, inside")),
     ("13.6", "factor of beta", Edit("dz * beta", "dz")),
     ("13.6", "d_beta", Edit("sums_ptr + tl.program_id(0) * width + cols", "sums_ptr + cols")),
+    ("13.6", "need an atomic", Edit(STORE_SUMS, "tl.store(sums_ptr + cols, ", *ONE_ROW, "torch.zeros_like(beta)")),
+    ("13.6", "with zeros", Edit(STORE_SUMS, "tl.atomic_add(sums_ptr + cols, ", *ONE_ROW, "torch.empty_like(beta)")),
+    (
+        "13.6",
+        "that is a race",
+        Edit(
+            STORE_SUMS,
+            "tl.store(sums_ptr + cols, tl.load(sums_ptr + cols, cols < width) + ",
+            *ONE_ROW,
+            "torch.zeros_like(beta)",
+        ),
+    ),
     ("13.6", "other=", Edit(", other=0.0", "")),
     ("13.6", "gradient of a sum", Edit("dy.stride())", "(dy.shape[1], 1))")),
     ("13.6", "behind autograd's back", Edit("        return y", "        ctx.gate = gate\n        return y")),
