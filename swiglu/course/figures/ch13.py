@@ -58,7 +58,7 @@ def curves(losses: Mapping[str, Sequence[float]]) -> None:
             gaps = [max(abs(a - b), 1e-7) for a, b in zip(values, first, strict=True)]
             right.semilogy(gaps, line, color=color, linewidth=width)
     left.set(xlabel="step", title="Loss")
-    right.set(xlabel="step", title=f"Distance from {next(iter(losses))}, down to 10⁻⁷")
+    right.set(xlabel="step", title=f"Gap to {next(iter(losses))}'s loss, cut off at 10⁻⁷")
     left.legend()
     caption("Computed by the cell above, in float32")
 
@@ -70,7 +70,7 @@ def tensor_parallel() -> None:
     box(axes, (6.6, 1.05), (0.5, 0.5), "out", GREEN)
     for rank, (bottom, color) in enumerate(((1.5, BLUE), (0.3, SKY))):
         middle, half = bottom + 0.35, ("first", "second")[rank]
-        label(axes, (1.0, bottom + 0.83), f"device {rank}", align="left")
+        label(axes, (1.0, bottom + 0.83), f"rank {rank}", align="left")
         box(axes, (1.0, bottom), (1.35, 0.7), f"{half} half of\nthe rows of\nw_gate and w_up", color, font=8.5)
         box(axes, (2.55, bottom + 0.1), (0.8, 0.5), f"{half}\nhalf of y", ORANGE, font=8.5)
         box(axes, (3.55, bottom), (1.1, 0.7), f"{half} half of\nthe columns\nof w_down", color, font=8.5)
