@@ -100,7 +100,7 @@ class FlexMLP(FixedDtypes):
         return new
 
     def forward(self, x: Tensor) -> Tensor:
-        checks.tensor("x", x, checks.WIDE)
+        checks.tensor("an FP8 MLP's input", x, checks.WIDE)
         if x.shape[-1:] != (self.hidden_size,) or x.device != self.down_weight.device:
             raise ValueError(
                 f"x has shape {tuple(x.shape)} on {x.device}, "

@@ -30,6 +30,9 @@ def patch(model: nn.Module, *, recompute: bool = False, fp8: bool = False, backe
     """
     _check_model(model)
     backends.check(backend)
+    for option, value in (("recompute", recompute), ("fp8", fp8)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{option} must be True or False, but is {value!r}")
     if fp8 and recompute:
         raise ValueError("fp8=True is for inference and recompute=True is for training: choose one")
     report = Report()
@@ -83,7 +86,7 @@ def _patch_mlp(mlp: Any, recompute: bool, fp8: bool, backend: str | None, use_ke
     PatchedMLP.install(mlp, settings)
     called = [name for name in recognise.projections(layout is not None) if not plain_linear(getattr(mlp, name))]
     notes = [activation.name, f"packed as {layout}" if layout else "", "recomputed" if recompute else ""]
-    notes.append(f"fused around calls to {' and '.join(called)}" if called else "fused whole")
+    notes.append(f"fused around calls to {', '.join(called)}" if called else "fused whole")
     if fp8:
         try:
             mlp.enter_fp8()

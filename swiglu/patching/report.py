@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 
 @dataclass(repr=False)
@@ -15,6 +16,9 @@ class Report:
 
     patched: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("swiglu.patch changes the model in place and returns a report: call the model itself")
 
     def __repr__(self) -> str:
         lines = [f"Patched {len(self.patched)} of {len(self.patched) + len(self.left)} gated MLPs."]

@@ -154,6 +154,11 @@ def test_bad_arguments_change_nothing():
         swiglu.patch(model, backend="cuda")
     with pytest.raises(ValueError, match="choose one"):
         swiglu.patch(model, fp8=True, recompute=True)
+    for option in ("fp8", "recompute"):
+        with pytest.raises(TypeError, match=f"{option} must be True or False"):
+            swiglu.patch(model, **{option: "false"})
+    with pytest.raises(TypeError, match="in place and returns a report"):
+        swiglu.patch(tiny())(None)
     with pytest.raises(TypeError, match="is a str"):
         swiglu.patch("meta-llama/Llama-3.1-8B")
     assert not ops(model)
