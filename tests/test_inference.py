@@ -75,9 +75,14 @@ def test_a_mode_sees_the_op(warm, base):
     assert "swiglu.gate_up.default" in seen
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore")
-def test_a_transform_or_a_tracer_sees_the_op(warm):
+def test_a_tracer_sees_the_op(warm):
     (x, *rest), _ = warm
     assert "swiglu::gate_up" in str(torch.jit.trace(lambda x: swiglu.mlp(x, *rest), x, check_trace=False).graph)
+
+
+def test_a_transform_sees_the_op(warm):
+    (x, *rest), _ = warm
     batched = torch.vmap(lambda x: swiglu.mlp(x, *rest))(torch.stack([x, -x]))
     torch.testing.assert_close(batched[1], plain(-x, *rest))

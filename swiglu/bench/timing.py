@@ -150,7 +150,11 @@ class Memory:
 
 def step_memory(forward: Callable[[], Tensor], backward: Callable[[Tensor], Iterable[Tensor]]) -> Memory:
     """The memory of `backward(forward())`, where `backward` returns the gradients."""
-    backward(forward())  # cuBLAS allocates its workspace once, and a compiler may tune
+    first = forward()
+    backward(first)  # cuBLAS allocates its workspace once, and a compiler may tune
+    # Autograd's thread may still hold those gradients. It lets go of them before it takes on another backward.
+    torch.zeros((), device=first.device, requires_grad=True).exp().backward()
+    del first
     gc.disable()  # older garbage, freed half-way, would be subtracted from the step's bytes
     try:
         torch.cuda.reset_peak_memory_stats()
