@@ -28,7 +28,7 @@ def measurements(record: Record) -> list[str]:
     parts = []
     for metric, title in METRICS.items():
         if names := contenders(record.rows, metric):
-            lines = [_line(row, metric, names) for row in record.rows]
+            lines = [_line(row, metric, names) for row in record.rows if metric == "time" or row.memory]
             parts += [f"{title}:", table(["op", "shape", "dtype", "layout", *names], lines, left=4)]
     return parts
 
