@@ -30,6 +30,12 @@ def test_a_factor_below_one_is_not_waived():
     assert [c.met for c in Target("", ("a",), 1 / 3).compare([row(9, a=30), row(11, a=30)])] == [False, True]
 
 
+@pytest.mark.parametrize(("fastest", "verdict"), [(25, "| met: 1.41× over 2 rows"), (40, "**missed**: 1.12× over 2")])
+def test_a_target_on_average_holds_the_geometric_mean_and_no_single_row(fastest, verdict):
+    rows = [row(fastest, quack=100), row(200, quack=100)]
+    assert verdict in report.targets([Record("gate_up", "GPU", {}, rows)])
+
+
 def test_our_own_failure_misses_a_target_and_an_absent_peer_leaves_it_unmeasured():
     failed = Row("forward", Case(8, 0, 16), times={"eager": Quantiles(1, 1, 1, 1)}, problems={OURS: "wrong"})
     text = report.text(Record("elementwise", "GPU", {}, [row(1, eager=2), failed]))
