@@ -19,7 +19,7 @@ def tensor(name: str, t: Any, dtypes: tuple[torch.dtype, ...], device: torch.dev
         found = f"{t.dtype}, {t.layout}" if isinstance(t, Tensor) else f"a {type(t).__name__}"
         raise TypeError(f"{name} must be a dense tensor of one of {dtypes}, but is {found}")
     if is_dtensor(t):
-        raise TypeError(f"swiglu.flex works on one device, but {name} is a DTensor: pass {name}.to_local()")
+        raise TypeError(f"swiglu.flex works on one device, but {name} is a DTensor: pass its to_local()")
     if device is not None and t.device != device:
         raise ValueError(f"x is on {device} but {name} is on {t.device}")
     if needs_grad((t,)):

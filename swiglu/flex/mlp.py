@@ -11,12 +11,12 @@ from swiglu.activation import Activation, resolve
 from swiglu.flex import checks, measured
 from swiglu.flex.delayed import DelayedScale
 from swiglu.flex.functional import gate_up, quantize
+from swiglu.flex.measured import E4M3
 from swiglu.flex.state import FixedDtypes
 from swiglu.flex.tensor import FlexTensor
 from swiglu.layout import rows
 from swiglu.recognise import Found, recognise
 
-E4M3 = torch.float8_e4m3fn
 ALIGNMENT = 16  # FP8 products want both sides of a weight to be multiples of this
 FEW_TOKENS = 256  # up to here launches count: measuring each token's scale takes fewer than keeping a history
 

@@ -242,5 +242,5 @@ def test_flex_refuses_dtensors():
         lambda: flex.gate_up(x8, w8, place(torch.ones(64), R), layout="gate_up"),
         lambda: module(place(x, S0)),
     ):
-        with pytest.raises(TypeError, match="is a DTensor"):
+        with pytest.raises(TypeError, match=r"is a DTensor: pass its to_local\(\)"):
             call()
