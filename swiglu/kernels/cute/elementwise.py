@@ -51,7 +51,7 @@ def kernel(count: Any, sizes: Any, views: Any, body: Constexpr, each: Constexpr,
 
 
 def coordinate(index: Any, sizes: Sequence[Any]) -> tuple[Any, ...]:
-    """A vector's place. CuTe would work it out from the index, but with signed divisions, which take twice as long."""
+    """A vector's place. CuTe would work it out from the index, but with signed divisions, which take longer."""
     if not sizes:
         return (index,)
     outer = index // sizes[0]

@@ -1,7 +1,7 @@
 """The gate-up product on FP8 tensor cores, with an epilogue that scales, activates, measures and quantises.
 
-The main loops are the 16-bit kernels' own. With a step along K of twice as many elements they move the same bytes,
-and do twice the FLOPs in the same time.
+The main loops are the 16-bit kernels' own. With a step along K of twice as many elements they move the same bytes
+for twice the FLOPs. The tensor cores wait while each step is added in float32, which the CuTe kernel avoids.
 """
 
 import functools

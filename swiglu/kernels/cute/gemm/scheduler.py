@@ -17,7 +17,7 @@ class Place(NamedTuple):
     row: Uint32
     column: Uint32
     # A tile that would cross an edge is moved back to end at it, and so overlaps the one before. TMA would fill in
-    # zeros, but takes almost four times as long over a row of those. These say where the tile's own part starts.
+    # zeros, but ragged shapes then measured up to 60% slower. These say where the tile's own part starts.
     own_row: Uint32
     own_column: Uint32
 

@@ -81,8 +81,7 @@ def as_vectors(rows: Tensor, lanes: int) -> Tensor:
 class Outbox:
     """A warp's buffer as a ring of slots, which TMA empties into global memory. It lives for one tile.
 
-    Reading a chunk back and storing it from registers takes the main loop twice the shared-memory bandwidth, and made
-    the product with its pre-activations up to 5% slower.
+    That needs no addresses or predicates, and no second trip through registers.
     """
 
     def __init__(self, buffer: cute.Pointer, buffer_bytes: int) -> None:

@@ -9,7 +9,7 @@ from swiglu.kernels.costs import with_memory
 
 STEP_BYTES = 128  # along K: the widest row that a swizzle covers
 SHARED_BYTES = 227 * 1024
-DECODING = 64  # up to so many tokens, Triton's decode kernel is 4 to 8% faster
+DECODING = 64  # up to so many tokens, Triton's decode kernel is the faster
 
 
 class Tile(NamedTuple):
