@@ -78,10 +78,12 @@ def observe(
     tiny: Shape | None = None,
     sources: Sequence[object] = (),
     able: bool = True,
+    compiler: str = "Triton",
 ) -> "Observation":
     """Keep whatever JSON-able value `function(**shape, device="cuda")` returns. A dry run needs `tiny`.
 
-    With `able` false the record is shown even on a GPU: that is for code that only some GPUs can run.
+    With `able` false the record is shown even on a GPU: that is for code that only some GPUs can run. `compiler`
+    is as for `profile`.
     """
 
     def measure() -> Any:
@@ -89,7 +91,7 @@ def observe(
             return function(**(shape or {}), device="cuda")
 
     rehearse = None if tiny is None else lambda: function(**tiny, device="cpu")
-    outcome = records.obtain(name, [function, *sources], {"shapes": [shape or {}]}, measure, rehearse, able)
+    outcome = records.obtain(name, [function, *sources], {"shapes": [shape or {}]}, measure, rehearse, able, compiler)
     _announce(outcome, [])
     return Observation(outcome)
 
