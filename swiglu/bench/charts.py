@@ -19,7 +19,7 @@ def sweep(record: Record) -> Figure:
     ops = list(dict.fromkeys(row.op for row in rows)) or [""]
     figure = Figure()
     panels = figure.subplots(1, len(ops), sharey=True, squeeze=False)[0]
-    names = [name for name in report.contenders(rows) if name not in (OURS, AGAIN)]
+    names = [name for name in report.contenders(rows) if not name.startswith(OURS)]
     for op, axes in zip(ops, panels, strict=True):
         axes.axhline(1, color=style.BLUE, linewidth=1.2, label=OURS)
         for index, name in enumerate(names, 1):

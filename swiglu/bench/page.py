@@ -14,7 +14,7 @@ INTRODUCTION = """\
 # Performance
 
 Everything here was measured by `python -m swiglu bench`, through the public functions and their default back end,
-with the `cute` extra installed. `swiglu triton` shows the speed without it. A shape reads `tokens × width`, or
+with the `cute` extra installed. `swiglu triton` names the other back end. A shape reads `tokens × width`, or
 `tokens, hidden → width` where there is a product."""
 
 METHOD = """\
