@@ -9,6 +9,7 @@ from torch import Tensor
 
 from swiglu import checks
 from swiglu.activation import Activation, resolve
+from swiglu.formats import FlexTensor
 from swiglu.layout import Layout
 from swiglu.ops import down, elementwise, inference
 from swiglu.ops import gate_up as gate_up_op
@@ -113,6 +114,30 @@ def mlp_packed(
     """`mlp` for one gate-up weight and bias, packed as for `gate_up_packed`."""
     tensors = _autocast(x, w, None, b, None, w_down, b_down)
     return _any_mlp(tensors, activation, (layout, backend), recompute, checks.mlp_packed)
+
+
+def mlp_fp8(
+    x: Tensor,
+    w: FlexTensor,
+    w_up: FlexTensor | None,
+    w_down: FlexTensor,
+    b: Tensor | None,
+    b_up: Tensor | None,
+    b_down: Tensor | None,
+    *,
+    layout: Layout | None,
+    activation: Activation,
+    backend: str | None,
+) -> Tensor:
+    """`mlp` for inference on weights from `formats.quantize_weight`. With a layout, `w` and `b` are packed."""
+    from swiglu import flex, reference
+    from swiglu.layout import split
+
+    x8 = flex.quantize(x, per_row=True, backend=backend).dequantize()
+    h = [F.linear(x8, t.dequantize(), None if c is None else c.float()) for t, c in ((w, b), (w_up, b_up)) if t]
+    y = reference.product(*(split(h[0], layout) if layout else h), activation).bfloat16()  # type: ignore[call-arg]
+    y8 = flex.quantize(y, per_row=True, backend=backend).dequantize()
+    return F.linear(y8, w_down.dequantize()[:, : y.shape[-1]], None if b_down is None else b_down.float()).to(x.dtype)
 
 
 def _autocast(*tensors: Any) -> tuple[Any, ...]:
