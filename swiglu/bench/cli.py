@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shape",
         type=_shape,
         action="append",
-        help="TOKENSxWIDTH for the activation, or TOKENSxHIDDENxWIDTH for the products; may be repeated",
+        help="TOKENSxWIDTH for the activation, or TOKENSxHIDDENxWIDTH for the GEMMs; may be repeated",
     )
     add("--dtype", choices=TOLERANCE, action="append", help="may be repeated")
     add("--layout", choices=("separate", *LAYOUTS), action="append", help="may be repeated")

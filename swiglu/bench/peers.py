@@ -12,10 +12,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 Function = Callable[..., Tensor]
 
-_load: Callable[[str], Any] = cache(import_module)  # at the first call, so that a broken peer fails alone
+# A peer is imported at its first call, so that a broken one fails alone.
+_load: Callable[[str], Any] = cache(import_module)
 _PACKAGES = {"Liger": "liger_kernel", "quack": "quack"}
 
 
@@ -54,6 +56,11 @@ def compiled(function: Function) -> Function:
     return torch.compile(function, dynamic=False, fullgraph=True, options={"autotune_local_cache": False})
 
 
+def checkpointed(function: Function) -> Function:
+    """`function` under gradient checkpointing: it saves only its inputs, and is replayed during the backward pass."""
+    return lambda *inputs: checkpoint(function, *inputs, use_reentrant=False)
+
+
 def liger(layout: str) -> Function:
     """Liger's activation. Its backward writes the gradients over gate and up."""
     module = "liger_kernel.ops.swiglu"
@@ -64,15 +71,33 @@ def liger(layout: str) -> Function:
     return lambda x: _load(module).LigerSiLUMulFunction.apply(*halves(layout, x))
 
 
-def after_products(activation: Function) -> Function:
-    """(x, *weights) -> the activation of cuBLAS's products: one for packed weights, two for separate ones."""
+def after_gemms(activation: Function) -> Function:
+    """(x, *weights) -> the activation of cuBLAS's GEMMs: one for packed weights, two for separate ones."""
     return lambda x, *weights: activation(*[F.linear(x, w) for w in weights])
 
 
 def as_mlp(activation: Function) -> Function:
     """(x, w_down, *weights) -> the whole MLP around an activation."""
-    gate_up = after_products(activation)
+    gate_up = after_gemms(activation)
     return lambda x, w_down, *weights: F.linear(gate_up(x, *weights), w_down)
+
+
+class LlamaMLP(torch.nn.Module):
+    """An MLP as transformers writes Llama's, whose parameters share the memory of the given weights."""
+
+    def __init__(self, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = map(_linear, (w_gate, w_up, w_down))
+        self.act_fn = torch.nn.SiLU()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+def _linear(weight: Tensor) -> torch.nn.Linear:
+    layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(weight.detach())
+    return layer
 
 
 def quack_gate_up(x: Tensor, interleaved: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What FP8 costs a real model: `python -m swiglu.bench.perplexity [TEXT_FILE]`.
 
 Prints a model's perplexity as it is, and with every MLP replaced by a `FlexMLP`. It runs on the CPU, in float32, where
-the operands are rounded to FP8 as on a GPU but their products are summed in float32.
+the operands are rounded to FP8 as on a GPU but the GEMMs accumulate in float32.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from tqdm import tqdm
 from swiglu.flex import FlexMLP
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WINDOW = 512  # tokens a call. FlexMLP uses a delayed scale only above 256.
+WINDOW = 512  # FlexMLP uses a delayed scale only above 256 tokens per call.
 
 
 @torch.no_grad()

@@ -69,10 +69,11 @@ def _call_once(suite: str, case: Case, only: Collection[str], skip: Collection[s
     torch.compiler.reset()
     with contextlib.suppress(Exception):
         for trial in SUITES[suite].trials(case, device):
-            for name, call in trial.contenders.items():
-                if name not in skip and (name in only or not only):
-                    with contextlib.suppress(Exception):
-                        call()
+            with trial.context():
+                for name, call in trial.contenders.items():
+                    if name not in skip and (name in only or not only):
+                        with contextlib.suppress(Exception):
+                            call()
 
 
 @contextlib.contextmanager

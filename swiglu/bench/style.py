@@ -23,7 +23,7 @@ MARKERS = "osD^vPX*"
 RC: dict[Any, Any] = {
     "figure.figsize": (7.2, 3.6),
     "figure.dpi": 90,
-    "figure.facecolor": "white",  # legible on a dark page too
+    "figure.facecolor": "white",  # A white ground keeps the figure legible on a dark page.
     "figure.constrained_layout.use": True,
     "savefig.dpi": "figure",
     "font.size": 10,

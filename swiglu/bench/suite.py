@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -14,7 +15,8 @@ from swiglu.bench import timing
 from swiglu.bench.record import AGAIN, CEILINGS, OURS, Case, Row
 from swiglu.bench.targets import Target
 
-Call = Callable[[], Any]  # returns a tensor, or a sequence of them
+Call = Callable[[], Any]  # It returns a tensor, or a sequence of them.
+Timer = Callable[[timing.Contenders], dict[str, timing.Quantiles]]
 
 # Relative Frobenius error: a few times eager torch's own, and far below that of any wrong formula.
 TOLERANCE = {"bfloat16": 1.5e-2, "float16": 3e-3, "float32": 2e-5}
@@ -22,16 +24,28 @@ TOLERANCE = {"bfloat16": 1.5e-2, "float16": 3e-3, "float32": 2e-5}
 
 @dataclass
 class Trial:
-    """One operation on one case's tensors."""
+    """One operation on one case's tensors, which becomes one row.
+
+    Attributes:
+        expected: Computes the right result, in higher precision.
+        rows: The part of each result that `expected` gives.
+        memory: Measures the memory of the contender with that name.
+        decode: Turns a result into tensors for the check. It is not timed.
+        tolerance: Replaces the dtype's tolerance.
+        timer: Replaces the suite's timer.
+        context: Is entered once, around all calls of all contenders. `expected` runs outside it.
+    """
 
     op: str
     contenders: dict[str, Call]
     expected: Call
-    rows: Tensor | slice = field(default_factory=lambda: slice(None))  # the part of each result that `expected` gives
+    rows: Tensor | slice = field(default_factory=lambda: slice(None))
     bytes_moved: int = 0
     memory: Callable[[str], timing.Memory] | None = None
-    decode: Callable[[Any], Tensor | Sequence[Tensor]] = lambda result: result  # before the check, and not timed
-    tolerance: float | None = None  # if not the dtype's
+    decode: Callable[[Any], Tensor | Sequence[Tensor]] = lambda result: result
+    tolerance: float | None = None
+    timer: Timer | None = None
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 @dataclass(frozen=True)
@@ -42,7 +56,7 @@ class Suite:
     cases: Sequence[Case]
     targets: Sequence[Target]
     trials: Callable[[Case, str], Iterable[Trial]] = lambda case, device: ()
-    timer: Callable[[timing.Contenders], dict[str, timing.Quantiles]] = timing.device_times
+    timer: Timer = timing.device_times
     chart: Literal["sweep", "bars", "ladder"] | None = None
 
     def accepts(self, case: Case) -> bool:
@@ -51,7 +65,7 @@ class Suite:
     def measure(self, cases: Sequence[Case], skip: Collection[str], device: str = "cuda") -> Iterator[list[Row]]:
         """The rows of each case in turn."""
         for case in cases:
-            torch.compiler.reset()  # each case gets static shapes, however many came before
+            torch.compiler.reset()  # Each case gets static shapes, however many came before.
             rows = []
             try:
                 for trial in self.trials(case, device):
@@ -60,7 +74,7 @@ class Suite:
             except Exception as error:
                 rows.append(Row(self.name, case, problems={"all": describe(error)}))
             yield rows
-            torch.cuda.synchronize()  # raises if a kernel has faulted, after which this process can run no other
+            torch.cuda.synchronize()  # This raises if a kernel has faulted, after which the process can run no other.
             if torch.cuda.memory_allocated() > 2**30:
                 gc.collect()
 
@@ -68,24 +82,31 @@ class Suite:
         l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
         row = Row(trial.op, case, round(trial.bytes_moved / l2_bytes, 3))
         expected = trial.expected()
-        right = {}
-        for name, call in trial.contenders.items():
-            if name in skip:
-                continue
-            try:
-                result = call()
-                if name not in CEILINGS:
-                    check(trial.decode(result), expected, trial.rows, trial.tolerance or TOLERANCE[case.dtype])
-                del result
-                torch.cuda.synchronize()
-                if trial.memory:
-                    row.memory[name] = trial.memory(name)
-                right[name] = call
-            except Exception as error:
-                row.problems[name] = describe(error)
-        del expected
-        row.times = self.timer(right | ({AGAIN: right[OURS]} if OURS in right else {}))
+        with trial.context():
+            right = _screen(trial, expected, skip, row)
+            del expected
+            row.times = (trial.timer or self.timer)(right | ({AGAIN: right[OURS]} if OURS in right else {}))
         return row
+
+
+def _screen(trial: Trial, expected: Any, skip: Collection[str], row: Row) -> dict[str, Call]:
+    """Returns the contenders that are right. Their memory, and what is wrong with the others, goes into `row`."""
+    right = {}
+    for name, call in trial.contenders.items():
+        if name in skip:
+            continue
+        try:
+            result = call()
+            if name not in CEILINGS:
+                check(trial.decode(result), expected, trial.rows, trial.tolerance or TOLERANCE[row.case.dtype])
+            del result
+            torch.cuda.synchronize()
+            if trial.memory:
+                row.memory[name] = trial.memory(name)
+            right[name] = call
+        except Exception as error:
+            row.problems[name] = describe(error)
+    return right
 
 
 def check(
@@ -113,7 +134,7 @@ def random(case: Case, device: str, *shape: int, scale: float = 1.0) -> Tensor:
 
 
 def on_each_backend(call: Callable[..., Any], case: Case, device: str) -> dict[str, Call]:
-    """`call` as a contender for each GPU back end that can run it, such as `swiglu triton`."""
+    """`call` as a contender for each GPU backend that can run it, such as `swiglu triton`."""
     where = torch.device(device), getattr(torch, case.dtype)
     names = [name for name in ("triton", "cute") if not BACKENDS[name].refusal(*where)]
     return {f"{OURS} {name}": partial(call, backend=name) for name in names}
@@ -122,6 +143,11 @@ def on_each_backend(call: Callable[..., Any], case: Case, device: str) -> dict[s
 def some_rows(case: Case, device: str) -> Tensor:
     """Up to 256 tokens, from the first to the last: enough to check, and small enough to check in float64."""
     return torch.linspace(0, case.tokens - 1, min(case.tokens, 256), dtype=torch.float64, device=device).long()
+
+
+def gets_extra_row(case: Case, chosen: Collection[Case], defaults: Collection[Case]) -> bool:
+    """To keep the benchmark short, only the `chosen` default cases get some rows. A user's own case gets them all."""
+    return case in chosen or case not in defaults
 
 
 def footprint(case: Case) -> int:

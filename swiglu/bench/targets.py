@@ -49,3 +49,8 @@ class Target:
                 allowed = max(self.factor * rivals[peer], rivals[peer] + self.slack if self.slack else 0)
                 comparisons.append(Comparison(row, values.get(self.ours, float("inf")), peer, rivals[peer], allowed))
         return sorted(comparisons, key=lambda c: c.ours / max(c.allowed, 1e-9), reverse=True)
+
+
+def of_op(*ops: str) -> Callable[[Row], bool]:
+    """A target's `where` for the rows of these operations."""
+    return lambda row: row.op in ops

@@ -5,6 +5,7 @@ short turns, in a new order every round, and only figures from one call should b
 """
 
 import gc
+import itertools
 import random
 import time
 import warnings
@@ -18,8 +19,8 @@ from torch import Tensor
 
 Contenders = Mapping[str, Callable[[], object]]
 
-_CYCLES_PER_US = 2000  # roughly: a sleep that proves too short is lengthened
-_MOST_CALLS_A_TURN = 25  # keeps a turn inside CUDA's launch queue, which blocks the host when it is full
+_CYCLES_PER_US = 2000  # A rough figure will do, as a sleep that proves too short is lengthened.
+_MAX_CALLS_PER_TURN = 25  # This keeps a turn inside CUDA's launch queue, which blocks the host when it is full.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Quantiles:
 def device_times(contenders: Contenders, *, seconds: float = 0.03, rounds: int = 10) -> dict[str, Quantiles]:
     """What one call costs the GPU, starting from a cold L2 cache, with the host's time left out.
 
-    The slowest contender runs for about `seconds` in all, and each at least once a round.
+    The slowest contender runs for about `seconds` in all, and each at least once per round.
     """
     # Reading a large buffer evicts everything. Writing one would too, but would leave the cache full of dirty lines
     # for the contender to write back.
@@ -48,7 +49,7 @@ def device_times(contenders: Contenders, *, seconds: float = 0.03, rounds: int =
     flush = torch.zeros(4 * l2_bytes // 8, dtype=torch.int64, device="cuda").max
     timers = {name: _DeviceTimer(name, call, flush, seconds * 1e6 / rounds) for name, call in contenders.items()}
     # A short kernel measures half a microsecond longer in some queues than in others. So all get the same number of
-    # calls a turn, and a sleep in which the slowest host queues them all.
+    # calls per turn, and a sleep in which the slowest host queues them all.
     calls = min((timer.calls for timer in timers.values()), default=0)
     sleep_us = 200 + 1.5 * calls * max((timer.host_us for timer in timers.values()), default=0)
     return _take_turns({name: partial(timer.turn, calls, sleep_us) for name, timer in timers.items()}, rounds)
@@ -75,6 +76,29 @@ def wall_times(
     return _take_turns({name: turn_of(call) for name, call in contenders.items()}, rounds)
 
 
+def sustained_times(
+    contenders: Contenders, *, seconds: float = 0.4, rounds: int = 5, warm_up: float = 1.0
+) -> dict[str, Quantiles]:
+    """What one call costs in training, where the GPU never rests and its power limit holds its clock down.
+
+    All contenders share one unbroken loop, in which the host never waits for the GPU. Its first `warm_up` seconds
+    bring the GPU to that limit, and are not counted. Then each contender runs for about `seconds` in all, in one turn
+    per round, and each turn gives one sample: the mean of its calls.
+    """
+    timers = {name: _LoopTimer(call, seconds * 1e6 / rounds) for name, call in contenders.items()}
+    queued_us = 0.0
+    for timer in itertools.cycle(timers.values()):
+        if queued_us >= warm_up * 1e6:
+            break
+        timer.queue_turn()
+        queued_us += timer.turn_us
+    readings: dict[str, list[Callable[[], float]]] = {name: [] for name in timers}
+    for name in _shuffled(list(timers), rounds):
+        readings[name].append(timers[name].queue_turn())
+    torch.cuda.synchronize()
+    return {name: Quantiles.of([read() for read in turns]) for name, turns in readings.items()}
+
+
 def _take_turns(turns: Mapping[str, Callable[[], list[float]]], rounds: int) -> dict[str, Quantiles]:
     times: dict[str, list[float]] = {name: [] for name in turns}
     for name in _shuffled(list(turns), rounds):
@@ -83,7 +107,7 @@ def _take_turns(turns: Mapping[str, Callable[[], list[float]]], rounds: int) -> 
 
 
 def _shuffled(names: list[str], rounds: int) -> Iterator[str]:
-    generator = random.Random()  # its own, so that a caller's seed is neither used nor advanced
+    generator = random.Random()  # A private generator neither uses nor advances the caller's seed.
     for _ in range(rounds):
         yield from generator.sample(names, len(names))
 
@@ -96,6 +120,31 @@ def _loop(call: Callable[[], object], calls: int, wait: Callable[[object], objec
     return (time.perf_counter() - start) * 1e6 / calls
 
 
+class _LoopTimer:
+    """Queues one contender's turns in a loop that it shares with others, and times them between CUDA events."""
+
+    def __init__(self, call: Callable[[], object], turn_us: float) -> None:
+        self.call = call
+        call()  # The first call may compile, and fills the allocator's pool.
+        torch.cuda.synchronize()
+        call_us = _loop(call, 2, lambda _: torch.cuda.synchronize())
+        calls = max(1, round(turn_us / call_us))
+        self.turn_us = calls * call_us
+        # A turn starts at the clock that the previous contender's power draw left, so its first quarter is not timed.
+        self.untimed, self.timed = calls // 4, calls - calls // 4
+
+    def queue_turn(self) -> Callable[[], float]:
+        """Returns a function that gives the mean time per call, once the GPU has finished the turn."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        for _ in range(self.untimed):
+            self.call()
+        start.record()
+        for _ in range(self.timed):
+            self.call()
+        end.record()
+        return lambda: start.elapsed_time(end) * 1e3 / self.timed
+
+
 class _DeviceTimer:
     """Times one contender between CUDA events.
 
@@ -106,11 +155,11 @@ class _DeviceTimer:
     def __init__(self, name: str, call: Callable[[], object], flush: Callable[[], object], turn_us: float) -> None:
         self.name, self.call, self.flush = name, call, flush
         self.waits_for_gpu = False
-        self._queue(1, 0)  # compiles, and fills the allocator's pool
+        self._queue(1, 0)  # The first call may compile, and fills the allocator's pool.
         start = time.perf_counter()
         self._queue(2, 0)
         whole_us = (time.perf_counter() - start) * 1e6 / 2
-        self.calls = max(1, min(_MOST_CALLS_A_TURN, round(turn_us / whole_us)))
+        self.calls = max(1, min(_MAX_CALLS_PER_TURN, round(turn_us / whole_us)))
 
     def turn(self, calls: int, sleep_us: float) -> list[float]:
         if not self.waits_for_gpu:
@@ -151,11 +200,11 @@ class Memory:
 def step_memory(forward: Callable[[], Tensor], backward: Callable[[Tensor], Iterable[Tensor]]) -> Memory:
     """The memory of `backward(forward())`, where `backward` returns the gradients."""
     first = forward()
-    backward(first)  # cuBLAS allocates its workspace once, and a compiler may tune
+    backward(first)  # In the first step, cuBLAS allocates its workspace and a compiler may autotune.
     # Autograd's thread may still hold those gradients. It lets go of them before it takes on another backward.
     torch.zeros((), device=first.device, requires_grad=True).exp().backward()
     del first
-    gc.disable()  # older garbage, freed half-way, would be subtracted from the step's bytes
+    gc.disable()  # Older garbage, if freed half-way, would be subtracted from the step's bytes.
     try:
         torch.cuda.reset_peak_memory_stats()
         before = _requested("current")

@@ -12,7 +12,7 @@ from swiglu.bench.timing import Memory, Quantiles
 def pretend_gpu(monkeypatch):
     """Let the benchmark run on CPU tensors: the contenders are real, and every time is 10 µs."""
 
-    def timer(contenders):
+    def timer(contenders, **settings):
         for call in contenders.values():
             call()
             call()
@@ -34,11 +34,12 @@ def pretend_gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
     for suite in SUITES.values():
         monkeypatch.setitem(vars(suite), "timer", timer)
+    monkeypatch.setattr("swiglu.bench.timing.sustained_times", timer)
     monkeypatch.setattr("swiglu.bench.timing.step_memory", step_memory)
     monkeypatch.setattr(peers, "find_spec", lambda package: None)
     monkeypatch.setattr(peers, "compiled", lambda f: torch.compile(f, dynamic=False, fullgraph=True, backend="eager"))
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if torch.cuda.is_available():  # Triton is then not interpreted, and refuses CPU tensors
-        monkeypatch.setattr(peers, "textbook", peers.after_products(peers.eager("separate")))
+        monkeypatch.setattr(peers, "textbook", peers.after_gemms(peers.eager("separate")))
     else:
         pytest.importorskip("swiglu.kernels.triton.interpreter").correct()

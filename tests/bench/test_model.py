@@ -15,7 +15,7 @@ def measure(tokens):
     return rows
 
 
-@pytest.mark.parametrize(("tokens", "count", "variant"), [(45, 2, model.RECOMPUTE), (2, 3, model.FP8)])
+@pytest.mark.parametrize(("tokens", "count", "variant"), [(45, 3, model.RECOMPUTE), (2, 3, model.FP8)])
 def test_every_contender_passes_its_check_and_is_timed(tokens, count, variant, monkeypatch):
     monkeypatch.setattr(model, "CONTEXT", 32)
     rows = measure(tokens)

@@ -1,13 +1,16 @@
 """The suites' contenders and checks, on tiny CPU tensors."""
 
+import contextlib
+
 import pytest
 import torch
 
+import swiglu
 from swiglu.backends import BACKENDS
 from swiglu.bench import peers, run
 from swiglu.bench.record import AGAIN, OURS, Case, Record
-from swiglu.bench.suite import TOLERANCE, check
-from swiglu.bench.suites import SUITES, elementwise, first_call
+from swiglu.bench.suite import TOLERANCE, Suite, Trial, check
+from swiglu.bench.suites import SUITES, call, elementwise, first_call, flex_mlp, mlp
 
 pytestmark = pytest.mark.usefixtures("pretend_gpu")
 
@@ -23,14 +26,16 @@ def measure(suite, case, skip=()):
     [
         ("elementwise", 0, ["forward", "backward"]),
         ("gate_up", 40, ["forward"]),
-        ("mlp", 40, ["step"]),
+        ("mlp", 40, ["step", "checkpointed step", "input gradient"]),
         ("call", 0, ["activation"]),
-        ("call", 40, ["gate_up"]),
+        ("call", 40, ["gate_up", "mlp", "mlp, autocast"]),
     ],
 )
 def test_every_contender_passes_its_check_and_is_timed(suite, hidden, ops, layout, dtype):
     rows = measure(suite, Case(5, hidden, 24, dtype, layout))
-    assert [(row.op, row.problems) for row in rows] == [(op, {}) for op in ops]
+    assert [(row.op, row.problems) for row in rows] == [
+        (op, {}) for op in ops if (op, dtype) != (call.AUTOCAST, "float32")
+    ]
     assert all(row.times.keys() >= {OURS, AGAIN, "eager"} for row in rows)
 
 
@@ -100,3 +105,64 @@ def test_the_fp8_contenders_pass_their_checks(suite, hidden, layout):
     rows = measure(suite, Case(16, hidden, 128, layout=layout), skip=["torch.compile", "torch.compile 16-bit"])
     assert len(rows) > 1
     assert [row.problems for row in rows] == [{}] * len(rows)
+
+
+def test_a_context_is_entered_once_around_every_call_of_a_row_but_not_its_reference():
+    log = []
+
+    @contextlib.contextmanager
+    def context():
+        log.append("enter")
+        yield
+        log.append("exit")
+
+    def logged(name):
+        return lambda: log.append(name) or torch.ones(2)
+
+    def timer(contenders):
+        log.append("timed")
+        return {}
+
+    trial = Trial("op", {OURS: logged("checked")}, logged("expected"), timer=timer, context=context)
+    suite = Suite("suite", "", "", [], [], lambda case, device: [trial])
+    list(suite.measure([Case(1, 0, 2)], (), "cpu"))
+    assert log == ["expected", "enter", "checked", "timed", "exit"]
+
+
+def test_only_its_own_row_runs_without_cute():
+    contexts = {trial.op: trial.context for trial in flex_mlp.trials(Case(16, 128, 128), "cpu")}
+    assert [op for op, context in contexts.items() if context is flex_mlp.without_cute] == [flex_mlp.WITHOUT_CUTE]
+
+
+def test_the_autocast_row_has_float32_parameters_and_a_16_bit_result():
+    *_, trial = call.trials(Case(1, 16, 24), "cpu")
+    for contender in trial.contenders.values():
+        assert [(type(w), w.dtype) for w in contender.args[1:]] == [(torch.nn.Parameter, torch.float32)] * 3
+        with trial.context():
+            result = contender()
+        assert (result.dtype, result.requires_grad) == (torch.bfloat16, False)
+
+
+def test_checkpointed_contenders_save_no_activation():
+    case = Case(5, 16, 24)
+    inputs, dy = mlp.operands(case, "cpu")
+
+    def saves_activations(step):
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or t, lambda t: t):
+            step.forward()
+        return (5, 24) in shapes or (5, 48) in shapes
+
+    steps = mlp.checkpointed_steps(case, inputs, dy)
+    assert not any(saves_activations(steps[name]) for name in (OURS, mlp.RECOMPUTE, mlp.PATCHED, "eager"))
+    assert saves_activations(mlp.plain_steps(case, inputs, dy)["eager"])
+
+
+def test_a_module_that_patch_leaves_alone_is_not_timed_as_ours(monkeypatch):
+    monkeypatch.setattr(swiglu, "patch", lambda module: swiglu.patching.Report(left={"": "no reason"}))
+    _, row, _ = measure("mlp", Case(5, 16, 24), skip=["torch.compile", "swiglu compiled"])
+    assert row.problems.keys() == {mlp.PATCHED} and OURS in row.times
+
+
+def test_the_cases_chosen_for_extra_rows_are_among_the_defaults():
+    assert set(mlp.CHECKPOINTED_CASES) < set(mlp.CASES) and set(call.MLP_CASES) < set(call.CASES)

@@ -1,5 +1,6 @@
 """The timers, against a simulated GPU that runs its queue while the host goes on."""
 
+import itertools
 import types
 
 import pytest
@@ -10,11 +11,13 @@ from swiglu.bench import timing
 
 class SimulatedGpu:
     def __init__(self):
-        self.now = self.busy_until = 0.0
+        self.now = self.busy_until = self.idle_until = 0.0
         self.log = []
 
     def launch(self, host_us, device_us):
         self.now += host_us
+        if self.now > self.busy_until:
+            self.idle_until = self.now
         self.busy_until = max(self.busy_until, self.now) + device_us
 
     def synchronize(self):
@@ -102,6 +105,32 @@ def test_wall_time_is_the_longer_of_host_and_device(gpu):
     times = timing.wall_times({"host": gpu.contender("h", 40, 3), "device": gpu.contender("d", 10, 90)})
     assert times["host"].median == pytest.approx(40, rel=0.01)
     assert times["device"].median == pytest.approx(90, rel=0.01)
+
+
+def test_sustained_time_is_the_device_time_at_the_power_limit(gpu):
+    def throttled(device_us):
+        """The GPU slows by a fifth once it has worked for 0.9 s without a rest."""
+        return lambda: gpu.launch(300, device_us * (1.2 if gpu.busy_until - gpu.idle_until > 0.9e6 else 1))
+
+    times = timing.sustained_times({"short": throttled(1500), "long": throttled(90_000)})
+    assert (times["short"].p10, times["short"].p90) == pytest.approx((1800, 1800))
+    assert (times["long"].p10, times["long"].p90) == pytest.approx((108_000, 108_000))
+
+
+def test_a_sustained_loop_interleaves_its_contenders_and_keeps_to_its_time(gpu):
+    contenders = {name: gpu.contender(name, 300, us) for name, us in zip("abc", (1000, 2000, 4000), strict=True)}
+    times = timing.sustained_times(contenders, seconds=1, rounds=20, warm_up=0.5)
+    assert [quantiles.samples for quantiles in times.values()] == [20] * 3
+    assert len(list(itertools.groupby(gpu.log))) > 40
+    assert gpu.now == pytest.approx(3.5e6, rel=0.1)
+
+
+def test_a_sustained_loop_counts_a_host_that_cannot_keep_up(gpu):
+    assert timing.sustained_times({"a": gpu.contender("a", 900, 100)})["a"].median == pytest.approx(900, rel=0.02)
+
+
+def test_a_sustained_loop_without_contenders_ends(gpu):
+    assert timing.sustained_times({}) == {}
 
 
 def test_memory_leaves_out_the_inputs_the_output_and_the_gradients(monkeypatch):

@@ -30,13 +30,13 @@ def first_call_us(case: Case, device: str, cache: str) -> float:
         calls = [partial(function, *elementwise.operands(case, device)) for function in functions.values()]
     elif operation(case) == "gate_up":
         x, weights = gate_up.operands(case, device)
-        calls = [partial(f, x, *weights) for f in (peers.after_products(functions["eager"]), gate_up.ours(case.layout))]
+        calls = [partial(f, x, *weights) for f in (peers.after_gemms(functions["eager"]), gate_up.ours(case.layout))]
     else:
         inputs, dy = mlp.operands(case, device)
         calls = [
             mlp.Step(f, inputs, case.layout, dy) for f in (peers.as_mlp(functions["eager"]), mlp.ours(case.layout))
         ]
-    for call in calls:  # eager goes first, and pays for starting CUDA, cuBLAS and autograd
+    for call in calls:  # Eager goes first, and pays for starting CUDA, cuBLAS and autograd.
         start = time.perf_counter()
         call()
         torch.cpu.synchronize() if device == "cpu" else torch.cuda.synchronize()
@@ -57,7 +57,8 @@ def in_new_process(case: Case, device: str) -> list[Row]:
 class FirstCall(Suite):
     def measure(self, cases: Sequence[Case], skip: Collection[str], device: str = "cuda") -> Iterator[list[Row]]:
         torch.cuda.empty_cache()
-        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as threads:  # few enough not to slow each other
+        # With four cores for each process, they do not slow each other.
+        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as threads:
             yield from threads.map(partial(in_new_process, device=device), cases)
 
 

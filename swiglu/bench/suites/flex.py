@@ -1,4 +1,4 @@
-"""The activation with an FP8 output and its maximum."""
+"""The activation with an FP8 output and its amax."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,8 +15,8 @@ from swiglu.bench.suite import Call, Suite, Trial, random, some_rows
 from swiglu.bench.targets import Target
 from swiglu.layout import LAYOUTS, Layout
 
-SCALE = 0.05  # fits the y of unit normal gates and ups
-TOLERANCE = 0.04  # rounding to e4m3 costs 2.7%
+SCALE = 0.05  # This scale fits the y of unit normal gates and ups.
+TOLERANCE = 0.04  # Rounding to e4m3 costs 2.7%.
 ALL_ROWS = f"{OURS} all rows"
 
 
@@ -37,9 +37,9 @@ def decode(result: Any) -> Tensor:
 
 def trials(case: Case, device: str) -> Iterator[Trial]:
     layout, scale, rows = packing(case), torch.full((), SCALE, device=device), some_rows(case, device)
-    wide = random(case, device, case.tokens, 2 * case.width)
+    packed = random(case, device, case.tokens, 2 * case.width)
     ours = partial(flex.swiglu, layout=layout, expected_scale=scale)
-    inputs: dict[str, Any] = {"from 16 bits": wide, "from FP8": flex.quantize(wide)}
+    inputs: dict[str, Any] = {"from 16 bits": packed, "from FP8": flex.quantize(packed)}
     for op, x in inputs.items():
         data, x_scale = x if isinstance(x, flex.FlexTensor) else (x, None)
         moved = data.nbytes + data.numel() // 2
@@ -54,10 +54,10 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         yield Trial(op, calls, expected, rows, moved, decode=decode, tolerance=TOLERANCE)
 
     if case.tokens >= 8:
-        live, out = torch.full((), case.tokens // 8, device=device), ours(wide).output.data.zero_()
-        calls = {OURS: partial(ours, wide, n_tokens=live, out=out), ALL_ROWS: partial(ours, wide)}
+        live, out = torch.full((), case.tokens // 8, device=device), ours(packed).output.data.zero_()
+        calls = {OURS: partial(ours, packed, n_tokens=live, out=out), ALL_ROWS: partial(ours, packed)}
         first = slice(min(256, case.tokens // 8))
-        expected = partial(reference.swiglu_packed, wide[first].double(), layout=layout)
+        expected = partial(reference.swiglu_packed, packed[first].double(), layout=layout)
         yield Trial("an eighth live", calls, expected, first, decode=decode, tolerance=TOLERANCE)
 
 
@@ -68,8 +68,8 @@ def headline(row: Row) -> bool:
 SUITE = Suite(
     name="flex",
     title="The activation into FP8",
-    about="`flex.swiglu` with an expected scale, to e4m3, measuring the actual scale as it goes. The peers compute the "
-    "same two results. `an eighth live` passes `n_tokens` and `out`.",
+    about="`flex.swiglu` with an expected scale, to e4m3, finding the amax and so the actual scale as it goes. The "
+    "peers compute the same two results. `an eighth live` passes `n_tokens` and `out`.",
     cases=[
         *(Case(8192, 0, 14336, layout=layout) for layout in LAYOUTS),
         Case(16, 0, 14336, layout="gate_up"),

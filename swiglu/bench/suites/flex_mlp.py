@@ -1,7 +1,9 @@
-"""The FP8 gate-up product and the FP8 MLP, beside the fastest 16-bit ones."""
+"""The FP8 gate-up GEMM and the FP8 MLP, beside the fastest 16-bit ones."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,16 +15,25 @@ from swiglu.bench.record import OURS, Case, Row
 from swiglu.bench.suite import Call, Suite, Trial, some_rows
 from swiglu.bench.suites import elementwise, gate_up, mlp
 from swiglu.bench.suites.flex import SCALE, decode, in_torch, packing
-from swiglu.bench.targets import Target
+from swiglu.bench.targets import Target, of_op
 from swiglu.layout import pack
 
-TOLERANCE = 0.09  # against the unquantised result: each of up to four roundings to e4m3 costs 2.7% or more
-DELAYED, ROW_SCALES, WIDE = f"{OURS} delayed", f"{OURS} row scales", f"{OURS} 16-bit"
-SIXTEEN_BITS = (WIDE, "cuBLAS 16-bit", "torch.compile 16-bit", "quack 16-bit")
+# The reference is not quantised, and each of up to four roundings to e4m3 costs 2.7% or more.
+TOLERANCE = 0.09
+DELAYED, ROW_SCALES, OURS_16_BIT = f"{OURS} delayed", f"{OURS} row scales", f"{OURS} 16-bit"
+SIXTEEN_BITS = (OURS_16_BIT, "cuBLAS 16-bit", "torch.compile 16-bit", "quack 16-bit")
 SCALED_MM = "_scaled_mm + activation"
+WITHOUT_CUTE = "gate_up without cute"
+
+
+def without_cute() -> AbstractContextManager[object]:
+    """Inside this, `backend=None` chooses as it does where the `cute` extra is not installed."""
+    return import_module("swiglu.kernels.backends").without("cute")
 
 
 def graphed(call: Call) -> Call:
+    """`call` as the replay of a CUDA graph, which is captured at the first call."""
+
     @cache
     def captured() -> tuple[torch.cuda.CUDAGraph, Any]:
         call()
@@ -57,8 +68,8 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         ROW_SCALES: partial(ours, flex.quantize(x, per_row=True), flex.quantize(w, per_row=True)),
         f"{OURS} triton": partial(ours, x8, w8, backend="triton"),
         SCALED_MM: scaled_mm,
-        WIDE: partial(gate_up.ours(layout), x, w),
-        "cuBLAS 16-bit": partial(peers.after_products(elementwise.ours(layout)), x, w),
+        OURS_16_BIT: partial(gate_up.ours(layout), x, w),
+        "cuBLAS 16-bit": partial(peers.after_gemms(elementwise.ours(layout)), x, w),
         "quack 16-bit": partial(peers.quack_gate_up, x, interleaved),
     }
     yield Trial("gate_up", peers.installed(calls), y, rows, decode=decode, tolerance=TOLERANCE)
@@ -69,7 +80,7 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
     calls = {
         OURS: partial(flex.FlexMLP.from_module(module), x),
         DELAYED: partial(flex.FlexMLP.from_module(module, delayed=True), x),
-        WIDE: partial(mlp.ours(layout), x, w_down, w),
+        OURS_16_BIT: partial(mlp.ours(layout), x, w_down, w),
         "cuBLAS 16-bit": partial(peers.as_mlp(elementwise.ours(layout)), x, w_down, w),
         "torch.compile 16-bit": partial(peers.compiled(peers.as_mlp(peers.eager(layout))), x, w_down, w),
         "quack 16-bit": lambda: peers.quack_gate_up(x, interleaved) @ w_down.T,
@@ -78,31 +89,42 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         calls = {name: graphed(call) for name, call in calls.items()}
     yield Trial("mlp", peers.installed(calls), lambda: y() @ w_down.double().T, rows, tolerance=TOLERANCE)
 
+    calls = {OURS: partial(ours, x8, w8), SCALED_MM: scaled_mm}
+    yield Trial(WITHOUT_CUTE, calls, y, rows, decode=decode, tolerance=TOLERANCE, context=without_cute)
+
 
 def headline(op: str, row: Row) -> bool:
     return row.op == op and (row.case.hidden, row.case.width) == (4096, 14336) and row.case.tokens in (1, 8192)
 
 
-product, whole = partial(headline, "gate_up"), partial(headline, "mlp")
+gemm, whole = partial(headline, "gate_up"), partial(headline, "mlp")
 SUITE = Suite(
     name="flex_mlp",
-    title="The FP8 product and MLP",
-    about="`gate_up` is `flex.gate_up` with an expected scale, from e4m3 to e4m3, with one scale for each operand or, "
-    "as `row scales`, for each row. `mlp` is `FlexMLP` from bfloat16 to bfloat16; up to 16 tokens, every contender "
-    "runs in a CUDA graph. `cuBLAS 16-bit` uses this package's elementwise kernel between cuBLAS products, and "
-    "`_scaled_mm + activation` is torch's FP8 product, with its faster and less accurate summing, followed by a "
-    "compiled activation.",
+    title="The FP8 GEMM and MLP",
+    about="`gate_up` is `flex.gate_up` with an expected scale, from e4m3 to e4m3. Its operands have per-tensor scales "
+    f"or, as `row scales`, per-token and per-channel ones. `{WITHOUT_CUTE}` is the same call as `backend=None` runs it "
+    "where the `cute` extra is not installed. `mlp` is `FlexMLP` from bfloat16 to bfloat16, with dynamic scaling or, "
+    "as `delayed`, with delayed scaling; up to 16 tokens, every contender runs in a CUDA graph. `cuBLAS 16-bit` uses "
+    "this package's elementwise kernel between cuBLAS GEMMs, and `_scaled_mm + activation` is torch's FP8 GEMM with "
+    "`use_fast_accum`, which skips accumulator promotion, followed by a compiled activation.",
     cases=[
         *(Case(tokens, 4096, 14336, layout="gate_up") for tokens in (8192, 1, 512)),
         Case(8, 3584, 18944, layout="up_gate"),
         Case(4096, 5120, 13824, layout="gate_up"),
         Case(5000, 1536, 8960, layout="interleaved"),
+        gate_up.FEW_HUNDRED,
     ],
     trials=trials,
     timer=partial(timing.device_times, seconds=0.03, rounds=16),
     targets=[
-        Target("gate_up: 1.75× the fastest 16-bit contender", SIXTEEN_BITS, 1 / 1.75, where=product),
-        Target("gate_up: faster than `_scaled_mm` and a compiled activation", (SCALED_MM,), where=product),
+        Target("gate_up: 1.75× the fastest 16-bit contender", SIXTEEN_BITS, 1 / 1.75, where=gemm),
+        Target("gate_up: faster than `_scaled_mm` and a compiled activation", (SCALED_MM,), where=gemm),
+        Target(
+            "gate_up, with or without `cute`: no loss to `_scaled_mm` and an activation, beyond 2%",
+            (SCALED_MM,),
+            1.02,
+            where=of_op("gate_up", WITHOUT_CUTE),
+        ),
         Target("FlexMLP: 1.5× the fastest 16-bit MLP", SIXTEEN_BITS, 1 / 1.5, where=whole),
         Target("FlexMLP with delayed scaling: 1.65×", SIXTEEN_BITS, 1 / 1.65, where=whole, ours=DELAYED),
     ],

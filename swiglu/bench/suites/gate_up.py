@@ -1,4 +1,4 @@
-"""The gate and up products with the activation, without gradients."""
+"""The gate and up GEMMs with the activation, without gradients."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -31,17 +31,17 @@ def ours(layout: Storage) -> peers.Function:
 
 
 def exact(x: Tensor, weights: Sequence[Tensor], layout: Storage) -> Tensor:
-    return peers.after_products(elementwise.exact(layout))(x.double(), *(w.double() for w in weights))
+    return peers.after_gemms(elementwise.exact(layout))(x.double(), *(w.double() for w in weights))
 
 
 def trials(case: Case, device: str) -> Iterator[Trial]:
     x, weights = operands(case, device)
-    eager = peers.after_products(peers.eager(case.layout))
+    eager = peers.after_gemms(peers.eager(case.layout))
     calls: dict[str, Call] = {
         OURS: partial(ours(case.layout), x, *weights),
         "eager": partial(eager, x, *weights),
         "torch.compile": partial(peers.compiled(eager), x, *weights),
-        "cuBLAS + activation": partial(peers.after_products(elementwise.ours(case.layout)), x, *weights),
+        "cuBLAS + activation": partial(peers.after_gemms(elementwise.ours(case.layout)), x, *weights),
     }
     calls |= on_each_backend(calls[OURS], case, device)
     if (case.hidden, case.width) not in TOKENS:
@@ -72,17 +72,19 @@ UNTUNED = {(2560, 9728): (3, 170, 6000), (7168, 18432): (24, 700), (1152, 6912):
 STORAGE: tuple[Storage, ...] = ("separate", "gate_up", "separate", "interleaved", "gate_up", "up_gate")
 SHAPES = [(tokens, *widths) for widths, counts in (TOKENS | UNTUNED).items() for tokens in counts]
 COVER = [Case(*shape, layout=STORAGE[i % len(STORAGE)]) for i, shape in enumerate(SHAPES)]
+# A few hundred tokens on a wide layer leave the last row of tiles partly empty, which favours cuBLAS.
+FEW_HUNDRED = Case(333, 3584, 18944, layout="gate_up")
 
 SUITE = Suite(
     name="gate_up",
-    title="The gate-up product",
-    about="`gate_up` and `gate_up_packed`, without gradients. `swiglu triton` and `swiglu cute` name their back end. "
+    title="The gate-up GEMM",
+    about="`gate_up` and `gate_up_packed`, without gradients. `swiglu triton` and `swiglu cute` name their backend. "
     "The rows with `swiglu compiled`, which is the call inside `torch.compile`, have widths that nothing was tuned on. "
-    "cuBLAS runs one product on packed weights and two on "
-    "separate ones, and `cuBLAS + activation` follows that with this package's elementwise kernel. quack runs in its "
-    "default configuration, on an interleaved copy of the weights made beforehand. `textbook` is the usual fused "
-    "kernel, with 64 × 64 × 32 tiles and two accumulators. `copy` moves as many bytes as the weights hold.",
-    cases=list(dict.fromkeys([Case(8192, 4096, 14336), *COVER])),
+    "cuBLAS runs one GEMM on packed weights and two on separate ones, and `cuBLAS + activation` follows that with this "
+    "package's elementwise kernel. quack runs in its default configuration, on an interleaved copy of the weights made "
+    "beforehand. `textbook` is the usual fused kernel, with 64 × 64 × 32 tiles and two accumulators. `copy` moves as "
+    "many bytes as the weights hold.",
+    cases=list(dict.fromkeys([Case(8192, 4096, 14336), *COVER, FEW_HUNDRED])),
     trials=trials,
     timer=partial(timing.device_times, seconds=0.02, rounds=16),
     chart="sweep",

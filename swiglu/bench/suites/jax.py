@@ -32,7 +32,8 @@ def functions(case: Case) -> dict[str, Callable[..., Any]]:
 
 
 def trials(case: Case, device: str) -> Iterator[Trial]:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes three quarters of the GPU from torch
+    # By default JAX takes three quarters of the GPU's memory, which torch then lacks.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
     def call(f: Callable[..., Any], *arrays: Any) -> Any:
@@ -43,7 +44,7 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         return [f(*xs)]
 
     def backward(f: Callable[..., Any], dy: Any, *xs: Any) -> Any:
-        return jax.vjp(f, *xs)[1](dy)  # JAX drops the forward pass, whose result is unused
+        return jax.vjp(f, *xs)[1](dy)  # JAX drops the forward pass, whose result is unused.
 
     dy, inputs = random(case, device, case.tokens, case.width), elementwise.operands(case, device)
     arrays, rows = [jax.dlpack.from_dlpack(t) for t in (dy, *inputs)], some_rows(case, device)
@@ -69,8 +70,8 @@ SUITE = Jax(
     name="jax",
     title="The activation in JAX",
     about="`swiglu.jax.swiglu` and `swiglu_packed`, which are Mosaic GPU kernels on Hopper, beside what XLA makes of "
-    "`jax.nn.silu(gate) * up` and its VJP. JAX has its own stream, so these are wall times a call in a tight loop, on "
-    "inputs so large that neither the host nor the L2 matters.",
+    "`jax.nn.silu(gate) * up` and its VJP. JAX has its own stream, so these are wall times per call in a tight loop, "
+    "on inputs so large that neither the host nor the L2 matters.",
     cases=[
         *elementwise.HEADLINE,
         Case(8192, 0, 11008, "float16", "gate_up"),

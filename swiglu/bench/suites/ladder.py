@@ -33,9 +33,9 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
     x, weights = gate_up.operands(case, device)
     w_gate, w_up = (w.contiguous() for w in gate_up.unpacked(weights, case.layout))
     w, scale = pack(w_gate, w_up, layout, 0), torch.full((), SCALE, device=device)
-    eager, fused = peers.after_products(peers.eager("separate")), partial(swiglu.gate_up, x, w_gate, w_up)
-    activation = peers.after_products(partial(swiglu.swiglu, backend="triton"))
-    packed = peers.after_products(partial(swiglu.swiglu_packed, layout=layout, backend="triton"))
+    eager, fused = peers.after_gemms(peers.eager("separate")), partial(swiglu.gate_up, x, w_gate, w_up)
+    activation = peers.after_gemms(partial(swiglu.swiglu, backend="triton"))
+    packed = peers.after_gemms(partial(swiglu.swiglu_packed, layout=layout, backend="triton"))
     calls: dict[str, Call] = {
         OURS: fused,
         "eager": partial(eager, x, w_gate, w_up),
@@ -54,9 +54,9 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
 SUITE = Suite(
     name="ladder",
     title="The course's ladder",
-    about="The gate-up product with its activation, as each chapter leaves it, with every rung timed in the same run. "
-    "Up to chapter 05 the products are cuBLAS's. The rungs from 03 on are the package's finished kernels, apart from "
-    "`textbook`, and `swiglu` is whichever the default back end picks. FP8 takes operands that were quantised "
+    about="The gate-up GEMM with its activation, as each chapter leaves it, with every rung timed in the same run. "
+    "Up to chapter 05 the GEMMs are cuBLAS's. The rungs from 03 on are the package's finished kernels, apart from "
+    "`textbook`, and `swiglu` is whichever the default backend picks. FP8 takes operands that were quantised "
     "beforehand, and writes FP8; its tolerance is the one that this suite checks with. Chapters 04 and 07 are about "
     "the backward pass, and 08 about TPUs, so they have no rung.",
     cases=[Case(8192, 4096, 14336), Case(8192, 896, 4864), Case(1, 4096, 14336)],

@@ -16,12 +16,13 @@ from swiglu.bench.record import OURS, Case, Row
 from swiglu.bench.suite import Call, Suite, Trial, random
 from swiglu.bench.suites.flex_mlp import graphed
 from swiglu.bench.suites.mlp import RECOMPUTE
-from swiglu.bench.targets import Target
+from swiglu.bench.targets import Target, of_op
 
 LAYERS = 4
-CONTEXT = 2048  # the length of a training sequence, and of the cache when decoding
-MOST_DECODED = 16  # a case of more tokens is a training step
+CONTEXT = 2048  # This is the length of a training sequence, and of the KV cache when decoding.
+MAX_DECODED = 16  # A case of more tokens is a training step.
 STOCK, LIGER, FP8 = "stock", "Liger", f"{OURS} fp8"
+STEP, COMPILED_STEP, CHECKPOINTED_STEP = "step", "step, compiled", "step, checkpointed"
 # Rounding errors grow from layer to layer. In FP8 each MLP adds about 6% of its own output.
 TOLERANCE, FP8_TOLERANCE = 0.05, 0.15
 
@@ -50,7 +51,7 @@ def variant(layers: nn.ModuleList, name: str) -> nn.ModuleList:
     if name == LIGER:
         forward = import_module("liger_kernel.transformers.swiglu").LigerSwiGLUMLP.forward
         for mlp in (layer.get_submodule("mlp") for layer in layers):
-            mlp.forward = MethodType(forward, mlp)  # as Liger's own patch does, which would also change the class
+            mlp.forward = MethodType(forward, mlp)  # Liger's own patch does this, but also changes the class.
     elif name != STOCK:
         report = swiglu.patch(layers, recompute=name == RECOMPUTE, fp8=name == FP8)
         if report.left or "not in FP8" in str(report):
@@ -70,7 +71,7 @@ class Cache:
 
 
 def call_layer(layer: nn.Module, x: Tensor, rope: Any, past: Cache | None = None) -> Tensor:
-    return layer(x, None, None, past, position_embeddings=rope)  # the cache's keyword varies with the version
+    return layer(x, None, None, past, position_embeddings=rope)  # The cache's keyword varies with the version.
 
 
 def training(case: Case, device: str) -> Iterator[Trial]:
@@ -105,11 +106,13 @@ def training(case: Case, device: str) -> Iterator[Trial]:
             return timing.step_memory(partial(forward, name, calls[name]), backward)
 
         steps: dict[str, Call] = {name: partial(step, name, call) for name, call in peers.installed(calls).items()}
-        return Trial(op, steps, expected, slice(1), memory=memory, tolerance=TOLERANCE)
+        timer = partial(timing.sustained_times, rounds=10)  # A turn is a single step, so more rounds are needed.
+        return Trial(op, steps, expected, slice(1), memory=memory, tolerance=TOLERANCE, timer=timer)
 
-    yield trial("step", dict.fromkeys((OURS, RECOMPUTE, STOCK, LIGER), call_layer))
+    yield trial(STEP, dict.fromkeys((OURS, RECOMPUTE, STOCK, LIGER), call_layer))
     compiled = dict.fromkeys((OURS, STOCK), peers.compiled(call_layer))
-    yield trial("step, compiled", compiled | {LIGER: torch.compile(call_layer, dynamic=False)})  # may break its graph
+    yield trial(COMPILED_STEP, compiled | {LIGER: torch.compile(call_layer, dynamic=False)})  # Liger may break graphs.
+    yield trial(CHECKPOINTED_STEP, dict.fromkeys((OURS, STOCK, LIGER), peers.checkpointed(call_layer)))
 
 
 def decoding(case: Case, device: str) -> Iterator[Trial]:
@@ -132,8 +135,8 @@ def decoding(case: Case, device: str) -> Iterator[Trial]:
     def expected(count: int) -> Tensor:
         y = x.float()
         for layer, past in zip(stock, pasts[:count], strict=False):
-            wide = Cache(past.keys.float(), past.values.float())
-            y = call_layer(copy.deepcopy(layer).float(), y, rope, wide)
+            upcast = Cache(past.keys.float(), past.values.float())
+            y = call_layer(copy.deepcopy(layer).float(), y, rope, upcast)
         return y
 
     def trial(op: str, names: tuple[str, ...], call: peers.Function, count: int, wrap: Callable[[Any], Any]) -> Trial:
@@ -148,35 +151,38 @@ def decoding(case: Case, device: str) -> Iterator[Trial]:
 
 
 def trials(case: Case, device: str) -> Iterator[Trial]:
-    if case.layout == "separate":  # as Llama's weights are
-        yield from (decoding if case.tokens <= MOST_DECODED else training)(case, device)
+    if case.layout == "separate":  # Llama stores its weights so, and the other layouts have no rows.
+        yield from (decoding if case.tokens <= MAX_DECODED else training)(case, device)
 
 
 def in_graph(row: Row) -> bool:
     return row.op.startswith("layer")
 
 
-def is_step(row: Row) -> bool:
-    return row.op.startswith("step")
-
-
 SUITE = Suite(
     name="model",
     title="In a Llama",
     about=f"`swiglu.patch` on {LAYERS} of transformers' Llama decoder layers, with random weights and no embedding, "
-    f"head or optimiser. All are wall times. `step` is forward and backward on sequences of {CONTEXT} tokens; its "
-    "output and its input's gradient are checked on the first of them. `decode` is one new token through all layers, "
-    f"after a context of {CONTEXT}, and `layer in a graph` is the same through one layer, replayed as a CUDA graph. "
-    "`compiled` is regional: `torch.compile` of one decoder layer, which all layers reuse. `Liger` has only Liger's "
-    "SwiGLU patch, and is allowed graph breaks.",
+    f"head or optimiser. `step` is forward and backward on sequences of {CONTEXT} tokens, timed in an unbroken loop at "
+    "the power limit; its output and its input's gradient are checked on the first of them. `checkpointed` puts each "
+    "layer in `torch.utils.checkpoint(use_reentrant=False)`. The other rows are wall times: `decode` is one new token "
+    f"through all layers, after a context of {CONTEXT}, and `layer in a graph` is the same through one layer, replayed "
+    "as a CUDA graph. `compiled` is regional: `torch.compile` of one decoder layer, which all layers reuse. `Liger` "
+    "has only Liger's SwiGLU patch, and is allowed graph breaks.",
     cases=[Case(8192, 4096, 14336), Case(1, 4096, 14336)],
     trials=trials,
     timer=partial(timing.wall_times, seconds=0.12, rounds=12),
     targets=[
-        Target("The training step: faster than with Liger's patch", (LIGER,), where=is_step),
-        Target("The training step: a lower peak of memory than Liger's", (LIGER,), metric="peak", where=is_step),
-        Target("The training step: faster than stock", (STOCK,), where=is_step),
-        Target("Decoding: faster than stock", (STOCK,), where=lambda row: not is_step(row)),
+        Target("The training step: faster than with Liger's patch", (LIGER,), where=of_op(STEP, COMPILED_STEP)),
+        Target(
+            "The training step: a lower peak of memory than Liger's",
+            (LIGER,),
+            metric="peak",
+            where=of_op(STEP, COMPILED_STEP),
+        ),
+        Target("The training step: faster than stock", (STOCK,), where=of_op(STEP, COMPILED_STEP)),
+        Target("The checkpointed step: faster than stock and Liger", (STOCK, LIGER), where=of_op(CHECKPOINTED_STEP)),
+        Target("Decoding: faster than stock", (STOCK,), where=lambda row: row.case.tokens <= MAX_DECODED),
         Target("Decoding in FP8: 1.25× stock, per layer in a CUDA graph", (STOCK,), 1 / 1.25, where=in_graph, ours=FP8),
     ],
 )
