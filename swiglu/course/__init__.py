@@ -5,17 +5,17 @@ Importing this does not import Triton, so that `setup` can still choose its mode
 
 from swiglu.bench import style
 from swiglu.bench.peers import compiled
-from swiglu.course.bounds import OutOfBounds
-from swiglu.course.charts import ladder, modelled, roofline, sweep
-from swiglu.course.compiler import CompileError, compile_report, compile_reports
-from swiglu.course.grading import check
-from swiglu.course.listing import source
-from swiglu.course.memory import ledger
-from swiglu.course.mode import setup
-from swiglu.course.profile import observe, profile, say
+from swiglu.course.exercises.solutions import solution
+from swiglu.course.grading.verdict import check
+from swiglu.course.profiles.charts import ladder, modelled, roofline, sweep
+from swiglu.course.profiles.profile import observe, profile, say
+from swiglu.course.reports.compiler import CompileError, compile_report, compile_reports
+from swiglu.course.runtime.listing import source
+from swiglu.course.runtime.mode import setup
 from swiglu.course.sample import activations
-from swiglu.course.solutions import solution
-from swiglu.course.tracer import trace
+from swiglu.course.tracing.bounds import OutOfBounds
+from swiglu.course.tracing.memory import ledger
+from swiglu.course.tracing.tracer import trace
 
 __all__ = [
     "CompileError",

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from swiglu.course import notebooks, records
+from swiglu.course.profiles import records
+from swiglu.course.upkeep import notebooks
 
 COMMANDS = {
     "run": "re-execute on the CPU, and save the outputs",

@@ -1,6 +1,6 @@
 """A reader's answer, as the text of a notebook cell, for the tests of the course's tools to run and to break."""
 
-from swiglu.course.solutions import Edit
+from swiglu.course.exercises.solutions import Edit
 
 ROWS = """
 import torch

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from swiglu.course.assembly import run
+from swiglu.course.ptx.inline import run
 
 
 def result(asm, constraints, *inputs, pack=1):

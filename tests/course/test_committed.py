@@ -6,7 +6,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from swiglu.course.notebooks import STABLE_ID, shown_records
+from swiglu.course.upkeep.notebooks import STABLE_ID, shown_records
 
 CHAPTERS = Path(__file__).parents[2] / "chapters"
 NOTEBOOKS = sorted(CHAPTERS.glob("*.ipynb"))

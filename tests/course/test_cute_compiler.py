@@ -8,11 +8,11 @@ import cutlass
 from cutlass import cute
 
 from swiglu import course
-from swiglu.course import solutions
 from swiglu.course.cute import notation, scratchpad
-from swiglu.course.exercise import Wrong
+from swiglu.course.exercises import solutions
 from swiglu.course.figures import ch10
-from swiglu.course.fingerprint import fingerprint
+from swiglu.course.grading.exercise import Wrong
+from swiglu.course.profiles.fingerprint import fingerprint
 
 CELL = """
 import cutlass

@@ -12,10 +12,13 @@ pytest.importorskip("cutlass")
 
 import swiglu
 from swiglu import course
-from swiglu.course import exercises, solution, solutions, worker
+from swiglu.course import exercises, solution
 from swiglu.course.cases import randn
-from swiglu.course.cute import Unsupported, exercise, machine
-from swiglu.course.grading import grade
+from swiglu.course.cute import Unsupported, exercise
+from swiglu.course.exercises import solutions
+from swiglu.course.grading.verdict import grade
+from swiglu.course.ptx import machine
+from swiglu.course.runtime import worker
 
 CELL = """
 import cutlass

@@ -10,8 +10,9 @@ import pytest
 
 pytest.importorskip("triton")
 
-from swiglu.course import exercises, solution, solutions
-from swiglu.course.grading import grade
+from swiglu.course import exercises, solution
+from swiglu.course.exercises import solutions
+from swiglu.course.grading.verdict import grade
 
 ON_JAX = ("08", "09")
 CHAPTERS = [chapter for chapter in exercises.chapters() if chapter not in ON_JAX or find_spec("jax")]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from swiglu.course.fingerprint import fingerprint
+from swiglu.course.profiles.fingerprint import fingerprint
 
 CELL = '''
 import dataclasses
@@ -78,7 +78,7 @@ def test_it_is_the_same_on_every_python_version():
 def test_package_kernels_hash_alike_in_both_triton_modes_and_include_their_helpers():
     script = """
 import triton
-from swiglu.course.fingerprint import fingerprint
+from swiglu.course.profiles.fingerprint import fingerprint
 from swiglu.kernels.triton import activation, forward
 
 kernels = lambda module: [k for k in vars(module).values() if isinstance(k, triton.KernelInterface)]

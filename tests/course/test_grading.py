@@ -9,10 +9,11 @@ from torch.nn.functional import silu
 pytest.importorskip("triton")
 from samples import FUNCTION, MATMUL, OP, ROWS, cell
 
-from swiglu.course import cases, check, exercises, mode, solution, solutions, source, worker
-from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Value, Wrong
-from swiglu.course.grading import grade
-from swiglu.course.listing import Listing
+from swiglu.course import cases, check, exercises, solution, source
+from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Value, Wrong, solutions
+from swiglu.course.grading.verdict import grade
+from swiglu.course.runtime import mode, worker
+from swiglu.course.runtime.listing import Listing
 
 
 def swiglu(gate, up):

@@ -6,13 +6,14 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from swiglu.course import notebooks, records
 from swiglu.course.__main__ import main
+from swiglu.course.profiles import records
+from swiglu.course.upkeep import notebooks
 
 PRETEND_GPU = """
 import torch
-from swiglu.course import records
-from swiglu.course.profile import observe
+from swiglu.course.profiles import records
+from swiglu.course.profiles.profile import observe
 records.has_gpu, torch.cuda.get_device_name = lambda: True, lambda: "Pretend GPU"
 """
 
@@ -91,7 +92,7 @@ def test_one_failure_loses_no_other_record(write, monkeypatch, capsys):
 def test_a_dry_run_fails_on_a_wrong_contender(write, capsys):
     source = """
 import torch
-from swiglu.course.profile import profile
+from swiglu.course.profiles.profile import profile
 profile("01_p", lambda device: {"a": lambda: torch.ones(2), "b": lambda: torch.zeros(2)}, shapes=[{}], tiny={})
 """
     write("01_a", source)

@@ -9,11 +9,12 @@ import torch
 from jax.experimental import pallas as pl
 
 from swiglu import course
-from swiglu.course import pallas, records, solution, solutions
-from swiglu.course.exercises import find
-from swiglu.course.grading import grade
+from swiglu.course import pallas, solution
+from swiglu.course.exercises import find, solutions
+from swiglu.course.grading.verdict import grade
 from swiglu.course.pallas import profile
-from swiglu.course.profile import METADATA
+from swiglu.course.profiles import records
+from swiglu.course.profiles.profile import METADATA
 
 X, ROW = jax.ShapeDtypeStruct((20, 300), jnp.float32), jax.ShapeDtypeStruct((1, 300), jnp.float32)
 

@@ -5,7 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from swiglu.course import compile_report, solution, solutions
+from swiglu.course import compile_report, solution
+from swiglu.course.exercises import solutions
 from swiglu.course.exercises.ch03 import LOAD_BITS
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from swiglu.bench import timing
-from swiglu.course import records
-from swiglu.course.profile import observe, profile, say
+from swiglu.course.profiles import records
+from swiglu.course.profiles.profile import observe, profile, say
 
 SHAPES = [{"tokens": 1}, {"tokens": 4}]
 

@@ -43,7 +43,7 @@ assert (swiglu.gate_up(x, w_gate, w_up, backend="triton") == 4096).all()
 def test_a_gpu_without_fp8_is_left_alone_when_fp8_is_needed():
     lines = python("""
 from swiglu import course
-from swiglu.course import records
+from swiglu.course.profiles import records
 torch.version.cuda, torch.cuda.is_available, torch.cuda.get_device_capability = "12.8", lambda: True, lambda: (8, 6)
 print(course.setup(fp8=True), records.has_gpu())
 """)
@@ -58,10 +58,11 @@ def test_without_triton_the_torch_exercises_still_work():
     lines = python("""
 sys.modules["triton"] = None
 from swiglu import course
-from swiglu.course import cases, exercises, grading
+from swiglu.course import cases, exercises
+from swiglu.course.grading import verdict
 print(course.setup(), course.trace(torch.add, torch.ones(2), torch.ones(2)).bytes)
 for kind in exercises.Function, exercises.Kernel:
-    print(grading.grade(kind("Add", lambda a, b: a + b, cases.vectors()), torch.add).message)
+    print(verdict.grade(kind("Add", lambda a, b: a + b, cases.vectors()), torch.add).message)
 """)
     assert "no wheel for macOS" in lines[0]
     assert lines[1:] == ["cpu 24", "5 cases", lines[0]]

@@ -8,7 +8,7 @@ from samples import MATMUL, ROWS, cell  # noqa: E402
 
 import swiglu  # noqa: E402
 from swiglu.course import OutOfBounds, trace  # noqa: E402
-from swiglu.course.bounds import View  # noqa: E402
+from swiglu.course.tracing.bounds import View  # noqa: E402
 
 
 def pair(*shape, dtype=torch.float32):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from swiglu.course import turns
+from swiglu.course.profiles import turns
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 

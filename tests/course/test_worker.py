@@ -10,7 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from swiglu.course import mode, shipping, worker
+from swiglu.course.runtime import mode, shipping, worker
 
 
 def elsewhere(function, *args):

@@ -11,9 +11,9 @@ import cutlass
 import torch
 from cutlass import cute
 
-from swiglu.course import errors, stubs
-from swiglu.course.compiler import GPUS, CompileError, CompileReport
 from swiglu.course.cute import internals
+from swiglu.course.reports.compiler import GPUS, CompileError, CompileReport
+from swiglu.course.runtime import errors, stubs
 
 _TYPES = {torch.float32: cutlass.Float32, torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
 _TYPES |= {torch.int32: cutlass.Int32, torch.int64: cutlass.Int64}

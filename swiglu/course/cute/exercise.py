@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from cutlass import cute
 
-from swiglu.course import mode, records, shipping, worker
-from swiglu.course.compiler import CompileError
 from swiglu.course.cute import compiler, internals, tracer
-from swiglu.course.cute.machine import Unsupported
-from swiglu.course.exercise import Exercise, Wrong, attempt
-from swiglu.course.function_exercise import Function, Named, in_case
-from swiglu.course.kernel_exercise import Compiled, check_written_once
-from swiglu.course.traffic import Trace
+from swiglu.course.grading.exercise import Exercise, Wrong, attempt
+from swiglu.course.grading.function import Function, Named, in_case
+from swiglu.course.grading.kernel import Compiled, check_written_once
+from swiglu.course.profiles import records
+from swiglu.course.ptx.machine import Unsupported
+from swiglu.course.reports.compiler import CompileError
+from swiglu.course.runtime import mode, shipping, worker
+from swiglu.course.tracing.traffic import Trace
 
 GPU_SECONDS = 120  # to start a process, compile every case and run it
 _SPARE_BLOCKS = (

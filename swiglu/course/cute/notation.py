@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import cute
 
-from swiglu.course.exercise import Wrong
+from swiglu.course.grading.exercise import Wrong
 
 LARGEST = 2**14  # every coordinate gets looked at
 

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from cutlass import cute
 
-from swiglu.course import shipping
-from swiglu.course.bounds import OutOfBounds, View, program_name
-from swiglu.course.cute import compiler, internals, machine
-from swiglu.course.traffic import Access, Step, TensorTraffic, Trace
+from swiglu.course.cute import compiler, internals
+from swiglu.course.ptx import machine
+from swiglu.course.runtime import shipping
+from swiglu.course.tracing.bounds import OutOfBounds, View, program_name
+from swiglu.course.tracing.traffic import Access, Step, TensorTraffic, Trace
 
 SECTOR = 32  # bytes
 MOST_THREADS = 2**17

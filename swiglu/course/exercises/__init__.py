@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from swiglu.course.exercise import Exercise, Value, Wrong
-from swiglu.course.function_exercise import Function
-from swiglu.course.kernel_exercise import Compiled, Kernel
+from swiglu.course.grading.exercise import Exercise, Value, Wrong
+from swiglu.course.grading.function import Function
+from swiglu.course.grading.kernel import Compiled, Kernel
 
 __all__ = ["Compiled", "Exercise", "Function", "Kernel", "Value", "Wrong", "chapters", "find", "of_chapter"]
 

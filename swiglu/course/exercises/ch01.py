@@ -13,7 +13,7 @@ from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, each, randn
 from swiglu.course.exercises import Exercise, Function, Wrong
 from swiglu.course.sample import activations
-from swiglu.course.traffic import Trace
+from swiglu.course.tracing.traffic import Trace
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 

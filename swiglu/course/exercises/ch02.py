@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swiglu.course.cases import randn
 from swiglu.course.exercises import Exercise, Function, Value, Wrong, ch01
-from swiglu.course.traffic import Trace
+from swiglu.course.tracing.traffic import Trace
 
 # 02.2
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from swiglu.course import cases, worker
+from swiglu.course import cases
 from swiglu.course.cases import each, randn
 from swiglu.course.exercises import Compiled, Exercise, Kernel, Value, Wrong
-from swiglu.course.mode import is_kernel
-from swiglu.course.observer import Observer
+from swiglu.course.runtime import worker
+from swiglu.course.runtime.mode import is_kernel
+from swiglu.course.runtime.observer import Observer
 
 # 09.1 and 09.2: the reader writes an activation, and the grader puts it into a kernel.
 
@@ -59,7 +60,7 @@ def times(sigmoid: float, tanh: float, whole: float) -> dict[str, float]:
 
 
 def judge_primitive(function: Any) -> None:
-    from swiglu.course.pallas.primitive import judge_divide
+    from swiglu.course.exercises.primitive import judge_divide
 
     judge_divide(function)
 
@@ -106,7 +107,7 @@ def race(accesses: list[tuple[str, np.ndarray]]) -> str | None:
 
 
 def find_races(kernel: Any) -> None:
-    from swiglu.course import internals
+    from swiglu.course.runtime import internals
 
     with internals.watching(races := Races()):
         transform(kernel, torch.zeros(128))

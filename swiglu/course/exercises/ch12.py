@@ -11,7 +11,7 @@ from torch import Tensor
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
 from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Wrong
 from swiglu.course.exercises.ch03 import large, swiglu
-from swiglu.course.traffic import Trace
+from swiglu.course.tracing.traffic import Trace
 
 E4M3, MAX, TINY = torch.float8_e4m3fn, 448, 1e-30
 
@@ -47,7 +47,7 @@ class Maximum(Kernel):
     """A kernel that takes a maximum, which the interpreter's NaN in masked-off lanes would not disturb."""
 
     def _grade_values(self, answer: Any, case: str) -> Trace:
-        from swiglu.course import internals
+        from swiglu.course.runtime import internals
 
         trace = super()._grade_values(answer, case)
         with internals.undefined_lanes_large():

@@ -5,8 +5,8 @@ import numpy as np
 import torch
 
 from swiglu.bench import style
-from swiglu.course.charts import modelled
 from swiglu.course.figures.cells import BLUE, IDLE, ORANGE, Cell, arrow, canvas, fences, strip, text
+from swiglu.course.profiles.charts import modelled
 from swiglu.layout import LAYOUTS, pack
 
 

@@ -9,8 +9,8 @@ from matplotlib.colors import ListedColormap
 
 from swiglu.bench import style
 from swiglu.bench.style import BLUE, GREEN, GREY, ORANGE, PURPLE
-from swiglu.course.charts import modelled
 from swiglu.course.figures.sketch import arrow, box, canvas, label
+from swiglu.course.profiles.charts import modelled
 
 
 def tiling() -> None:

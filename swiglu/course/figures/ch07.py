@@ -7,9 +7,9 @@ import numpy as np
 
 from swiglu.bench import style
 from swiglu.bench.style import BLUE, GREEN, GREY, ORANGE, PURPLE
-from swiglu.course.charts import H100, modelled
 from swiglu.course.figures.sketch import arrow, box, canvas, label
-from swiglu.course.memory import Ledger
+from swiglu.course.profiles.charts import H100, modelled
+from swiglu.course.tracing.memory import Ledger
 
 MIB = 2**20
 

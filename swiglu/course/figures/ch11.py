@@ -9,9 +9,9 @@ from cutlass import cute
 from matplotlib.axes import Axes
 
 from swiglu.bench import style
-from swiglu.course.charts import modelled
 from swiglu.course.figures import sketch
 from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, PURPLE, RED, TINTS, canvas, strip, text
+from swiglu.course.profiles.charts import modelled
 
 DPI = 72  # for the figures with large lettering, to keep the notebook small
 

@@ -6,8 +6,8 @@ import matplotlib.pyplot as plt
 
 from swiglu.bench import style
 from swiglu.bench.style import BLUE, GREEN, GREY, ORANGE, SKY
-from swiglu.course.charts import caption
 from swiglu.course.figures.sketch import arrow, box, canvas, label
+from swiglu.course.profiles.charts import caption
 
 
 def layer() -> None:

@@ -13,11 +13,11 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from swiglu.bench import style
-from swiglu.course import picture
-from swiglu.course.bounds import OutOfBounds, program_name
-from swiglu.course.compiler import CompileError
 from swiglu.course.pallas.profile import lowered
-from swiglu.course.traffic import Access, Step, TensorTraffic, Trace
+from swiglu.course.reports.compiler import CompileError
+from swiglu.course.tracing import picture
+from swiglu.course.tracing.bounds import OutOfBounds, program_name
+from swiglu.course.tracing.traffic import Access, Step, TensorTraffic, Trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

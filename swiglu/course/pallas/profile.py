@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from swiglu.bench import timing
-from swiglu.course import records, turns
-from swiglu.course.profile import Profile, Shape, _checked, _row, announced
+from swiglu.course.profiles import records, turns
+from swiglu.course.profiles.profile import Profile, Shape, _checked, _row, announced
 
 Functions = Mapping[str, Callable[..., Any]]
 Operands = Callable[..., Sequence[Any]]  # from a shape's keys to the shape and dtype of each argument

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from swiglu.course.solutions import Edit
+from swiglu.course.exercises.solutions import Edit
 
 
 def usual_test(kernel):

@@ -1,6 +1,6 @@
 import torch.nn.functional as F
 
-from swiglu.course.solutions import Edit
+from swiglu.course.exercises.solutions import Edit
 
 FLUSH = "        gpu.flush_l2()"
 MEAN = ("statistics.median", "statistics.mean")

@@ -1,4 +1,4 @@
-from swiglu.course.solutions import Edit
+from swiglu.course.exercises.solutions import Edit
 
 ROUNDED_SUM = "(up_ptr + offsets, mask)\n    up = (up + b_up).to(up.dtype)"
 

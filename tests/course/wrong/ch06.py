@@ -1,4 +1,4 @@
-from swiglu.course.solutions import Edit
+from swiglu.course.exercises.solutions import Edit
 
 ONE_ACCUMULATOR = Edit(
     *("other=0.0), gate)", "other=0.0))"),

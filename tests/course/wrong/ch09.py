@@ -1,4 +1,4 @@
-from swiglu.course.solutions import Edit
+from swiglu.course.exercises.solutions import Edit
 
 FIRST, SECOND = "tl.debug_barrier()  # every store", "tl.debug_barrier()  # every load"
 

@@ -1,4 +1,4 @@
-from swiglu.course.solutions import Edit
+from swiglu.course.exercises.solutions import Edit
 
 SWIZZLE = "offset ^ ((offset >> 7 & 0b11) << 4)"
 RELEASE = "block.arrive(empty[(first + steps - 1) % stages])"

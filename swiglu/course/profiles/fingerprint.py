@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from swiglu.course import listing, mode
+from swiglu.course.runtime import listing, mode
 
 _Value = int | float | str | tuple
 _JIT = re.compile(r"triton\.jit|cute\.(jit|kernel)")

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from swiglu.course import mode, worker
-from swiglu.course.listing import Listing
-from swiglu.course.observer import Call, InsideCustomOps, Observer
+from swiglu.course.runtime import mode, worker
+from swiglu.course.runtime.listing import Listing
+from swiglu.course.runtime.observer import Call, InsideCustomOps, Observer
 
 # Compute capability, and the KiB of shared memory that one program may have (CUDA C++ Programming Guide).
 GPUS = {"A100": (80, 163), "RTX 3090": (86, 99), "L4": (89, 99), "RTX 4090": (89, 99), "H100": (90, 227)}
@@ -40,7 +40,7 @@ class CompileReport:
     cubin: bytes
 
     def _dump(self, option: str) -> str:
-        from swiglu.course import internals
+        from swiglu.course.runtime import internals
 
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.cubin)
@@ -193,7 +193,7 @@ class _Collector(Observer):
 
 
 def _calls(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[Call]:
-    from swiglu.course import internals
+    from swiglu.course.runtime import internals
 
     collector = _Collector()
     with internals.watching(collector), InsideCustomOps():
@@ -202,7 +202,7 @@ def _calls(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[Call]:
 
 
 def _compile(calls: list[Call], gpu: str) -> list[CompileReport]:
-    from swiglu.course import internals
+    from swiglu.course.runtime import internals
 
     reports = []
     for call in calls:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from swiglu.course import mode, worker
-from swiglu.course.observer import Call, Observer
-from swiglu.course.tracer import named_tensors, product_flops
+from swiglu.course.runtime import mode, worker
+from swiglu.course.runtime.observer import Call, Observer
+from swiglu.course.tracing.tracer import named_tensors, product_flops
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _ledger(function: Callable[..., Tensor], args: tuple) -> Ledger:
     keeper = _Keeper()
     with contextlib.ExitStack() as stack:
         if mode.has_triton():
-            from swiglu.course import internals
+            from swiglu.course.runtime import internals
 
             stack.enter_context(internals.watching(keeper))
         with keeper:

@@ -117,7 +117,7 @@ class Trace:
 
         `program` shows that program alone. `counts` shows how often each element was touched instead.
         """
-        from swiglu.course.picture import draw
+        from swiglu.course.tracing.picture import draw
 
         return draw(self, names, (program,) if isinstance(program, int) else program, counts)
 

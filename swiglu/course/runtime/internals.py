@@ -20,8 +20,8 @@ from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from swiglu.course import assembly
-from swiglu.course.observer import Call, Observer
+from swiglu.course.ptx import inline
+from swiglu.course.runtime.observer import Call, Observer
 from swiglu.kernels.triton.interpreter import correct
 
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
@@ -165,7 +165,7 @@ def _assemble(
     original: Callable, builder: Any, asm: str, constraints: str, args: list, types: list, pure: bool, pack: int
 ) -> Any:
     outputs = [np.empty(args[0].data.shape, stock._get_np_dtype(type.scalar)) for type in types]
-    assembly.run(asm, constraints, [arg.data for arg in args], outputs, pack)
+    inline.run(asm, constraints, [arg.data for arg in args], outputs, pack)
     return SimpleNamespace(get_result=lambda i: stock.TensorHandle(outputs[i], types[i].scalar))
 
 

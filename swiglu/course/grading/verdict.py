@@ -4,9 +4,10 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from swiglu.course import exercises, stubs
-from swiglu.course.exercise import Exercise, NotAttempted, Wrong
-from swiglu.course.worker import WorkerError
+from swiglu.course import exercises
+from swiglu.course.grading.exercise import Exercise, NotAttempted, Wrong
+from swiglu.course.runtime import stubs
+from swiglu.course.runtime.worker import WorkerError
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from swiglu.bench import tables, timing
 from swiglu.bench.suite import check, describe
-from swiglu.course import charts, records, turns
-from swiglu.course.records import NoRecord
+from swiglu.course.profiles import charts, records, turns
+from swiglu.course.profiles.records import NoRecord
 
 Shape = Mapping[str, Any]
 Count = Callable[..., float] | Mapping[str, Callable[..., float]]  # of a shape: for all contenders, or for each

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from swiglu.course import errors, mode, shipping
+from swiglu.course.runtime import errors, mode, shipping
 
 SECONDS = 300  # for one request; a large kernel can take a minute to compile
 
@@ -52,7 +52,7 @@ class _Worker:
         self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115 - lives as long as the process
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", f"from swiglu.course.worker import _serve; _serve({theirs.fileno()})"],
+                [sys.executable, "-c", f"from swiglu.course.runtime.worker import _serve; _serve({theirs.fileno()})"],
                 env=os.environ | settings | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,

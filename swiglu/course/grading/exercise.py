@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from swiglu.course import errors, stubs
+from swiglu.course.runtime import errors, stubs
 
 
 class Wrong(Exception):

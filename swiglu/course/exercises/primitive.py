@@ -9,8 +9,8 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from swiglu.course import assembly
-from swiglu.course.exercise import Wrong
+from swiglu.course.grading.exercise import Wrong
+from swiglu.course.ptx import inline
 from swiglu.kernels.pallas.gpu import PARAMS
 
 LANES, REGISTERS = 4, 2
@@ -100,7 +100,7 @@ def _one_thread(kernel: ir.Module, a: np.ndarray, b: np.ndarray) -> np.ndarray:
             values[op.result] = np.concatenate(args)
         elif name == "llvm.inline_asm" and "div.approx" in (asm := op.attributes["asm_string"].value):
             values[op.result], assembled = np.empty_like(args[0]), True
-            assembly.run(asm, op.attributes["constraints"].value, args, [values[op.result]], 1)
+            inline.run(asm, op.attributes["constraints"].value, args, [values[op.result]], 1)
         else:
             raise Wrong(f"In a GPU kernel it should lower to div.approx.ftz.f32 alone, but there is another {name}.")
     if not assembled or len(stored) != REGISTERS:

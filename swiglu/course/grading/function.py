@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swiglu.course import compare, tracer, worker
-from swiglu.course.bounds import program_name
 from swiglu.course.cases import Cases, randn
-from swiglu.course.exercise import Exercise, Wrong, attempt
-from swiglu.course.traffic import Trace
+from swiglu.course.grading import compare
+from swiglu.course.grading.exercise import Exercise, Wrong, attempt
+from swiglu.course.runtime import worker
+from swiglu.course.tracing import tracer
+from swiglu.course.tracing.bounds import program_name
+from swiglu.course.tracing.traffic import Trace
 
 Named = dict[str, Any]
 INCOMING = "incoming gradient"

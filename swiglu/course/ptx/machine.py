@@ -13,13 +13,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from swiglu.course import assembly
+from swiglu.course.ptx import inline
 
 Bits = np.ndarray  # uint64, one for each running thread
 
 _TYPE = re.compile(r"[bsu](8|16|32|64)|f32|b?f16(x2)?|pred")
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_ON_FLOATS: dict[str, Callable] = {name: function for name, (_, function) in assembly.OPERATIONS.items()}
+_ON_FLOATS: dict[str, Callable] = {name: function for name, (_, function) in inline.OPERATIONS.items()}
 _ON_FLOATS |= {"sqrt": torch.sqrt, "rsqrt": torch.rsqrt, "lg2": torch.log2, "copysign": lambda a, b: b.copysign(a)}
 _WHOLE = {"rni": torch.round, "rzi": torch.trunc, "rmi": torch.floor, "rpi": torch.ceil}
 _ON_INTEGERS: dict[str, Callable] = {

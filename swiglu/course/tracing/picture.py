@@ -13,8 +13,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from swiglu.bench import style
-from swiglu.course.bounds import program_name
-from swiglu.course.traffic import Access, Trace
+from swiglu.course.tracing.bounds import program_name
+from swiglu.course.tracing.traffic import Access, Trace
 
 UNTOUCHED, SHARED = -1, -2  # each further group of programs that shares elements counts down from SHARED
 _WIDTH = 7.2  # inches

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from swiglu.course import mode
+from swiglu.course.runtime import mode
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from swiglu.course import compare, mode, shipping, tracer
-from swiglu.course.bounds import program_name
-from swiglu.course.compiler import CompileError, CompileReport, compile_reports
-from swiglu.course.exercise import Wrong, attempt
-from swiglu.course.function_exercise import Function, Named, arguments, in_case
-from swiglu.course.traffic import Trace
+from swiglu.course.grading import compare
+from swiglu.course.grading.exercise import Wrong, attempt
+from swiglu.course.grading.function import Function, Named, arguments, in_case
+from swiglu.course.reports.compiler import CompileError, CompileReport, compile_reports
+from swiglu.course.runtime import mode, shipping
+from swiglu.course.tracing import tracer
+from swiglu.course.tracing.bounds import program_name
+from swiglu.course.tracing.traffic import Trace
 
 
 @dataclass

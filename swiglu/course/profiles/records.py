@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from swiglu.bench.record import FORMAT, versions, write_json
-from swiglu.course.fingerprint import fingerprint
+from swiglu.course.profiles.fingerprint import fingerprint
 
 FOLDER = Path("records")  # beside the notebook
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from swiglu.course import mode, worker
-from swiglu.course.bounds import Bounds, View
-from swiglu.course.observer import Call, InsideCustomOps, Observer
-from swiglu.course.traffic import Access, Step, TensorTraffic, Trace
+from swiglu.course.runtime import mode, worker
+from swiglu.course.runtime.observer import Call, InsideCustomOps, Observer
+from swiglu.course.tracing.bounds import Bounds, View
+from swiglu.course.tracing.traffic import Access, Step, TensorTraffic, Trace
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _BOOKKEEPING = {"_unsafe_view", "_local_scalar_dense", "set_", "resize_", "is_same_size"}
@@ -72,7 +72,7 @@ def record(call: Callable[[], Any], inputs: dict[str, Any]) -> Trace:
     recorder = _Recorder(list(named.values()))
     with contextlib.ExitStack() as stack:
         if mode.has_triton():
-            from swiglu.course import internals
+            from swiglu.course.runtime import internals
 
             stack.enter_context(internals.watching(recorder))
         stack.enter_context(recorder)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 
-from swiglu.course.observer import Call, Observer
+from swiglu.course.runtime.observer import Call, Observer
 
 _VERBS = {"load": "load", "store": "store to", "atomic": "update"}
 

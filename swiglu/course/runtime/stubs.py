@@ -8,8 +8,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from swiglu.course.errors import is_readers
-from swiglu.course.listing import unwrap
+from swiglu.course.runtime.errors import is_readers
+from swiglu.course.runtime.listing import unwrap
 
 
 def blank(answer: Any) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
-from swiglu.course import listing, mode
+from swiglu.course.runtime import listing, mode
 
 
 def dumps(value: Any, *, device: str = "cpu", data: bool = True) -> bytes:
@@ -62,7 +62,7 @@ class _Pickler(cloudpickle.Pickler):
         elif value is torch.ops:  # a module of its own class, which cloudpickle does not take for one
             return getattr, (torch, "ops")
         elif kind.__module__.startswith("triton."):
-            from swiglu.course import internals
+            from swiglu.course.runtime import internals
 
             return internals.reduce(value)
         return super().reducer_override(value)

@@ -25,7 +25,7 @@ def has_triton() -> bool:
 
 def interpreting() -> bool:
     """Whether this process interprets its kernels. Asking imports Triton."""
-    from swiglu.course import internals
+    from swiglu.course.runtime import internals
 
     return internals.interpreting()
 
@@ -79,7 +79,7 @@ def setup(*, fp8: bool = False) -> torch.device:
         print(TOO_EARLY)
         return torch.device("cpu")
 
-    from swiglu.course import known_answer
+    from swiglu.course.runtime import known_answer
 
     known_answer.check(device)
     print(f"Kernels run {where}.\nKnown-answer check passed.")
@@ -88,6 +88,7 @@ def setup(*, fp8: bool = False) -> torch.device:
 
 @functools.cache
 def _guard_launches() -> None:
-    from swiglu.course import bounds, internals
+    from swiglu.course.runtime import internals
+    from swiglu.course.tracing import bounds
 
     internals.watch(bounds.Guard())

@@ -13,8 +13,8 @@ import nbformat
 from nbclient import NotebookClient
 from nbformat import NotebookNode
 
-from swiglu.course import records
-from swiglu.course.profile import METADATA
+from swiglu.course.profiles import records
+from swiglu.course.profiles.profile import METADATA
 
 STABLE_ID = re.compile(r"c-[0-9a-f]{8}")
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
@@ -50,7 +50,7 @@ def record(path: Path, *, locks: str, out: Path | None = None, missing: bool = F
         records.OUT: str((out or path.parent / records.FOLDER).resolve()),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of compilers would go on working outside its turn
     }
-    prologue = f"__import__('importlib').import_module('swiglu.course.turns').join({locks!r})"
+    prologue = f"__import__('importlib').import_module('swiglu.course.profiles.turns').join({locks!r})"
     return _execute(notebook, path.parent, environment, prologue) + _untimed(notebook)
 
 

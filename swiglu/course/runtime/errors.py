@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-_LIBRARIES = (Path(__file__).parents[1], Path(sysconfig.get_path("stdlib")))
+_LIBRARIES = (Path(__file__).parents[2], Path(sysconfig.get_path("stdlib")))
 
 
 class TookTooLong(BaseException):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from swiglu.course import exercises
-from swiglu.course.listing import Listing
+from swiglu.course.runtime.listing import Listing
 
 # Beside the notebook, or else in the checkout that holds this package.
-FOLDERS = (Path("solutions"), Path(__file__).parents[2] / "chapters" / "solutions")
+FOLDERS = (Path("solutions"), Path(__file__).parents[3] / "chapters" / "solutions")
 
 
 def solution(id: str) -> Listing:

@@ -1,0 +1,1 @@
+"""Compile reports: compiles a Triton kernel for a GPU that need not be present, and reads the PTX and SASS."""
