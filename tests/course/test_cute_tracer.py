@@ -2,11 +2,8 @@ import os
 import time
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 pytest.importorskip("cutlass")
 
@@ -17,7 +14,6 @@ from swiglu.course.cases import randn
 from swiglu.course.cute import Unsupported, exercise
 from swiglu.course.exercises import solutions
 from swiglu.course.grading.verdict import grade
-from swiglu.course.ptx import machine
 from swiglu.course.runtime import worker
 
 CELL = """
@@ -99,20 +95,6 @@ def test_integers_and_loops_of_differing_lengths(body, expected):
 def test_an_exact_exponential_with_its_directed_rounding():
     x = torch.linspace(-80, 80, 64)
     torch.testing.assert_close(scalar("y[i] = cute.math.exp(x[i])", x), x.double().exp().float(), rtol=3e-7, atol=0)
-
-
-@given(st.integers(-(2**31), 2**31 - 1), st.integers(1, 2**31 - 1))
-def test_wide_and_high_products_and_division(a, b):
-    class Memory:
-        def store(self, threads, addresses, data):
-            stored.append(int(data.view(np.int64 if data.size == 8 else np.int32)[0, 0]))
-
-    stored = []
-    operations = [("mul.wide.s32", 64), ("mul.hi.s32", 32), ("div.s32", 32), ("rem.s32", 32)]
-    body = "".join(f"{name} %r1, {a}, {b};\nst.global.b{bits} [%rd1], %r1;\n" for name, bits in operations)
-    machine.run(f".entry k()\n{{\n{body}}}", (1, 1, 1), (1, 1, 1), [], Memory())
-    quotient = abs(a) // b * (1 if a > 0 else -1)
-    assert stored == [a * b, a * b >> 32, quotient, a - quotient * b]
 
 
 def test_threads_and_sectors():

@@ -13,7 +13,7 @@ from swiglu.course.grading.exercise import Exercise, Wrong, attempt
 from swiglu.course.grading.function import Function, Named, in_case
 from swiglu.course.grading.kernel import Compiled, check_written_once
 from swiglu.course.profiles import records
-from swiglu.course.ptx.machine import Unsupported
+from swiglu.course.ptx.syntax import Unsupported
 from swiglu.course.reports.compiler import CompileError
 from swiglu.course.runtime import mode, shipping, worker
 from swiglu.course.tracing.traffic import Trace

@@ -13,7 +13,8 @@ import torch
 from cutlass import cute
 
 from swiglu.course.cute import compiler, internals
-from swiglu.course.ptx import machine
+from swiglu.course.ptx import kernel
+from swiglu.course.ptx.syntax import Unsupported
 from swiglu.course.runtime import shipping
 from swiglu.course.tracing.bounds import OutOfBounds, View, program_name
 from swiglu.course.tracing.traffic import Access, Step, TensorTraffic, Trace
@@ -91,7 +92,7 @@ def record(launcher: Callable, names: list[str], args: tuple, kwargs: dict[str, 
         tensors = shipping.loads(shipping.dumps(tensors))
     report = compiler.compile_report(launcher, *args, **kwargs)
     if None in (*report.grid, *report.block):
-        raise machine.Unsupported("a grid that is known only at run time")
+        raise Unsupported("a grid that is known only at run time")
     if (count := math.prod((*report.grid, *report.block))) > MOST_THREADS:
         raise ValueError(f"it launches {count:,} threads, and a trace takes at most {MOST_THREADS:,}")
 
@@ -112,7 +113,7 @@ def record(launcher: Callable, names: list[str], args: tuple, kwargs: dict[str, 
 
     memory = _Memory(dict(zip(names, tensors, strict=True)), report)
     ptx = compiler.build(outer, [tuple(map(compiler.fake, tensors))], {}, "H100").__ptx__
-    machine.run(ptx, report.grid, report.block, memory.pointers, memory)
+    kernel.run(ptx, report.grid, report.block, memory.pointers, memory)
     return memory.trace()
 
 

@@ -1,120 +1,138 @@
-"""Running inline PTX on the CPU, for Triton's interpreter: straight-line floating-point arithmetic, and no more.
+"""Runs inline PTX, which may be straight-line floating-point arithmetic and no more.
 
-A register is its bits, so a wrong type or constant goes wrong as it would on a GPU. An `.approx` instruction gives
-the correctly rounded result: the hardware's own error is not imitated.
+A reader writes this PTX by hand, and no assembler has seen it yet. So each statement is checked before the machine
+executes it, and a mistake is explained.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
-OPERATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {  # with the number of operands that each reads
-    "add": (2, torch.add),
-    "sub": (2, torch.sub),
-    "mul": (2, torch.mul),
-    "fma": (3, lambda a, b, c: a * b + c),
-    "div": (2, torch.div),
-    "min": (2, torch.fmin),
-    "max": (2, torch.fmax),
-    "neg": (1, torch.neg),
-    "abs": (1, torch.abs),
-    "ex2": (1, torch.exp2),
-    "rcp": (1, torch.reciprocal),
-    "tanh": (1, torch.tanh),
-}
-_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_WORDS = {16: torch.int16, 32: torch.int32}
-_LETTERS = {16: ("h",), 32: ("r", "f")}
+from swiglu.course.ptx.machine import Machine
+from swiglu.course.ptx.syntax import Instruction, elements, parse, width
+
+# These are the instructions that inline PTX may use, each with the number of its sources.
+_ARITY = dict(mov=1, add=2, sub=2, mul=2, fma=3, div=2, min=2, max=2, neg=1, abs=1, ex2=1, rcp=1, tanh=1)
+_FLOAT_TYPES = ("f32", "f16", "f16x2", "bf16", "bf16x2")
+_CONSTRAINT_LETTERS = {16: ("h",), 32: ("r", "f")}
 
 
 def run(asm: str, constraints: str, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], pack: int) -> None:
-    """Fill `outputs`. All the arrays have one shape, and only their bits and the size of an element matter."""
+    """Fills `outputs`. All the arrays have one shape, and only their bits and the size of an element matter."""
     if outputs[0].size % pack:
         raise ValueError(f"pack={pack} does not divide a block of {outputs[0].size}")
-    results = [word for x in outputs for word in _words(x, pack)]
-    operands = results + [word for x in inputs for word in _words(np.array(x, order="C"), pack)]
-    _check(constraints, [8 * word.element_size() for word in operands], len(results), pack)
-    sizes = {f"${i}": 8 * word.element_size() for i, word in enumerate(operands)}
-    values = {f"${i}": word for i, word in enumerate(operands) if i >= len(results)}
+    results = [words for x in outputs for words in _registers(x, pack)]
+    arguments = [words for x in inputs for words in _registers(np.array(x, order="C"), pack)]
+    widths = [8 * words.itemsize for words in results + arguments]
+    _check_constraints(constraints, widths, len(results), pack)
 
+    machine, scope = Machine(len(results[0])), _Scope(widths, len(results))
+    for i, words in enumerate(arguments, len(results)):
+        machine.write(f"${i}", words)
+    for statement in _statements(asm):
+        if declaration := re.fullmatch(r"\.reg\s*\.[bf](16|32)\s+(.+)", statement, re.DOTALL):
+            scope.declare(elements(declaration[2]), int(declaration[1]))
+            continue
+        instruction = parse(statement)
+        try:
+            scope.admit(instruction)
+        except ValueError as error:
+            raise ValueError(f"in the PTX `{statement}`: {error}") from None
+        machine.execute(instruction)
+    for i, words in enumerate(results):
+        if f"${i}" not in scope.written:
+            raise ValueError(f"the PTX never writes its result, ${i}")
+        words[:] = machine.read(f"${i}")
+
+
+def _registers(x: np.ndarray, pack: int) -> list[np.ndarray]:
+    """Returns a view of `x` for each register that a thread needs to hold `pack` neighbouring elements."""
+    return list(x.reshape(-1, pack).view(f"u{min(4, x.itemsize * pack)}").T)
+
+
+def _statements(asm: str) -> list[str]:
     text = re.sub(r"//.*", "", asm).strip()
     *statements, rest = (text[1:-1] if text[:1] + text[-1:] == "{}" else text).split(";")
     if rest.strip():
         raise ValueError(f"the PTX `{rest.strip()}` does not end with a semicolon")
-    for statement in map(str.strip, statements):
-        try:
-            _execute(statement, sizes, values)
-        except ValueError as error:
-            raise ValueError(f"in the PTX `{statement}`: {error}") from None
-    for i, word in enumerate(results):
-        if f"${i}" not in values:
-            raise ValueError(f"the PTX never writes its result, ${i}")
-        word.copy_(values[f"${i}"])
+    return [statement.strip() for statement in statements]
 
 
-def _words(x: np.ndarray, pack: int) -> tuple[Tensor, ...]:
-    """The registers that hold each `pack` neighbours, as views."""
-    size = min(4, x.itemsize * pack)
-    return torch.from_numpy(x.reshape(-1, pack).view(f"i{size}")).unbind(1)
-
-
-def _check(constraints: str, bits: list[int], results: int, pack: int) -> None:
-    """LLVM may end the process on a mismatch, so it is better found here."""
+def _check_constraints(constraints: str, widths: list[int], results: int, pack: int) -> None:
+    """LLVM may end the process if the constraints do not fit the operands, so it is better to find that here."""
     given = [letter.strip() for letter in constraints.split(",")]
-    fitting = [["=" * (i < results) + letter for letter in _LETTERS.get(n, ())] for i, n in enumerate(bits)]
+    fitting = [
+        ["=" * (i < results) + letter for letter in _CONSTRAINT_LETTERS.get(bits, ())] for i, bits in enumerate(widths)
+    ]
     if len(given) != len(fitting) or any(letter not in own for letter, own in zip(given, fitting, strict=True)):
-        widths = " and ".join(f"${i} has {n} bits" for i, n in enumerate(bits))
+        described = " and ".join(f"${i} has {bits} bits" for i, bits in enumerate(widths))
         raise ValueError(
-            f"the constraints {constraints!r} do not fit. With pack={pack}, {widths}. Each needs a letter, h for 16 "
+            f"the constraints {constraints!r} do not fit. With pack={pack}, {described}. Each needs a letter, h for 16 "
             "bits and r or f for 32, and a result has = before it."
         )
 
 
-def _execute(statement: str, sizes: dict[str, int], values: dict[str, Tensor]) -> None:
-    if declared := re.fullmatch(r"\.reg\s*\.[bf](16|32)\s+(.+)", statement, re.DOTALL):
-        sizes.update(dict.fromkeys(declared[2].replace(",", " ").split(), int(declared[1])))
-        return
-    if pair := re.fullmatch(r"mov\.b32\s+(\S+?)\s*,\s*\{\s*(\S+?)\s*,\s*(\S+?)\s*\}", statement):
-        target, *halves = pair.groups()  # the low half comes first
-        if [sizes.get(register) for register in pair.groups()] != [32, 16, 16]:
+class _Scope:
+    """The registers that a snippet may name, and which of them hold a value so far. The results come first."""
+
+    def __init__(self, widths: list[int], results: int) -> None:
+        self.widths = {f"${i}": bits for i, bits in enumerate(widths)}
+        self.written = set(list(self.widths)[results:])
+
+    def declare(self, registers: list[str], bits: int) -> None:
+        self.widths.update(dict.fromkeys(registers, bits))
+
+    def admit(self, instruction: Instruction) -> None:
+        """Raises `ValueError` at a mistake, and otherwise notes that the instruction's target now holds a value."""
+        has_vector = any("{" in operand for operand in instruction.operands)
+        packs = has_vector and _packs_two_halves(instruction)
+        if instruction.guard or not _is_allowed(instruction) or (has_vector and not packs):
+            raise ValueError(f"the course's interpreter runs only {', '.join(_ARITY)}, on floats in registers")
+        sources = self._check_packing(instruction) if packs else self._check_operands(instruction)
+        for source in sources:
+            self._check_readable(source, instruction.type)
+        self.written.add(instruction.target)
+
+    def _check_packing(self, instruction: Instruction) -> Sequence[str]:
+        """Checks the widths of a `mov` that packs two halves, and returns its sources."""
+        halves = elements(instruction.sources[0])
+        if [self.widths.get(register) for register in (instruction.target, *halves)] != [32, 16, 16]:
             raise ValueError("it joins two registers of 16 bits into one of 32")
-        words = [values[half] if half in values else _constant(half, "b16", 16, sizes) for half in halves]
-        values[target] = torch.stack(torch.broadcast_tensors(*words), 1).view(torch.int32).flatten()
-        return
-    parts = re.fullmatch(r"(\w+)((?:\.(?:rn|approx|ftz))*)\.(f32|b32|b16|b?f16(?:x2)?)\s+([^{]+)", statement)
-    if not parts or not (parts[1] == "mov" or (parts[1] in OPERATIONS and parts[3] not in ("b32", "b16"))):
-        raise ValueError(f"the course's interpreter runs only mov, {', '.join(OPERATIONS)}, on floats in registers")
-    name, modifiers, kind, listed = parts.groups()
-    target, *sources = (operand.strip() for operand in listed.split(","))
-    bits, (count, operation) = 16 if kind.endswith("16") else 32, OPERATIONS.get(name, (1, torch.clone))
-    if len(sources) != count:
-        raise ValueError(f"{name} takes a result and {count} more, but has {len(sources)}")
-    if target not in sizes:
-        raise ValueError(f"{target} is neither an operand nor a declared register")
-    for register in (target, *sources):
-        if sizes.get(register, bits) != bits:
-            raise ValueError(f".{kind} works on {bits} bits, but {register} has {sizes[register]}")
-    words = [values[source] if source in values else _constant(source, kind, bits, sizes) for source in sources]
-    if name == "mov":
-        values[target] = words[0]
-        return
-    dtype = _TYPES[kind.removesuffix("x2")]
+        return halves
 
-    def flush(x: Tensor) -> Tensor:
-        return x.where(~(x.abs() < torch.finfo(dtype).tiny), 0 * x) if "ftz" in modifiers else x
+    def _check_operands(self, instruction: Instruction) -> Sequence[str]:
+        """Checks the number and the widths of any other instruction's operands, and returns its sources."""
+        name, sources, bits = instruction.name, instruction.sources, width(instruction.type)
+        if len(sources) != _ARITY[name]:
+            raise ValueError(f"{name} takes a result and {_ARITY[name]} more, but has {len(sources)}")
+        if instruction.target not in self.widths:
+            raise ValueError(f"{instruction.target} is neither an operand nor a declared register")
+        for register in instruction.operands:
+            if (actual := self.widths.get(register, bits)) != bits:
+                raise ValueError(f".{instruction.type} works on {bits} bits, but {register} has {actual}")
+        return sources
 
-    numbers = [flush(word.reshape(-1, 1).contiguous().view(dtype).double()) for word in words]
-    values[target] = flush(operation(*numbers)).to(dtype).view(_WORDS[bits]).flatten()
+    def _check_readable(self, source: str, type: str) -> None:
+        if source in self.written:
+            return
+        if source in self.widths:
+            raise ValueError(f"{source} is read before anything is written to it")
+        hexadecimal = type in ("f32", "b32", "b16") and re.fullmatch(r"0[xXfF][0-9a-fA-F]{1,8}", source)
+        decimal = type == "f32" and re.fullmatch(r"-?\d+\.\d*(e-?\d+)?", source)
+        if not (hexadecimal or decimal):
+            raise ValueError(f"{source} is not an operand, a declared register, or a constant that .{type} takes")
 
 
-def _constant(text: str, kind: str, bits: int, sizes: dict[str, int]) -> Tensor:
-    if text in sizes:
-        raise ValueError(f"{text} is read before anything is written to it")
-    if kind in ("f32", "b32", "b16") and re.fullmatch(r"0[xXfF][0-9a-fA-F]{1,8}", text):
-        return torch.tensor([int(text[2:], 16)]).to(_WORDS[bits])
-    if kind == "f32" and re.fullmatch(r"-?\d+\.\d*(e-?\d+)?", text):
-        return torch.tensor([float(text)], dtype=torch.float32).view(torch.int32)
-    raise ValueError(f"{text} is not an operand, a declared register, or a constant that .{kind} takes")
+def _is_allowed(instruction: Instruction) -> bool:
+    """Whether it is a `mov`, or arithmetic on floats with no modifiers but `.rn`, `.approx` and `.ftz`."""
+    if instruction.name not in _ARITY or not instruction.modifiers:
+        return False
+    *modifiers, type = instruction.modifiers
+    types = _FLOAT_TYPES + ("b32", "b16") * (instruction.name == "mov")
+    return type in types and set(modifiers) <= {"rn", "approx", "ftz"}
+
+
+def _packs_two_halves(instruction: Instruction) -> bool:
+    """Whether it has the form `mov.b32 target, {low, high}`."""
+    return instruction.opcode == "mov.b32" and [len(elements(operand)) for operand in instruction.operands] == [1, 2]

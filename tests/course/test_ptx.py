@@ -1,8 +1,11 @@
-"""The course's interpreter of inline PTX. The expected bits are worked out from the number formats."""
+"""The course's PTX interpreter. The expected bits are worked out from the number formats."""
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from swiglu.course.ptx import kernel
 from swiglu.course.ptx.inline import run
 
 
@@ -39,6 +42,12 @@ def test_only_ftz_flushes():
     assert result("ex2.approx.ftz.f32 $0, $1;", "=f,f", x) == [0]
 
 
+def test_ftz_flushes_a_subnormal_source_too():
+    x = np.float32([2.0**-130])
+    assert result("mul.f32 $0, $1, 1024.0;", "=f,f", x) == [2.0**-120]
+    assert result("mul.ftz.f32 $0, $1, 1024.0;", "=f,f", x) == [0]
+
+
 @pytest.mark.parametrize(
     ("asm", "constraints", "words"),
     [
@@ -58,3 +67,17 @@ def test_only_ftz_flushes():
 def test_what_it_cannot_run_is_refused(asm, constraints, words):
     with pytest.raises(ValueError, match=words):
         result(asm, constraints, np.float32([1, 2]))
+
+
+@given(st.integers(-(2**31), 2**31 - 1), st.integers(1, 2**31 - 1))
+def test_wide_and_high_products_and_division(a, b):
+    class Memory:
+        def store(self, threads, addresses, data):
+            stored.append(int(data.view(np.int64 if data.size == 8 else np.int32)[0, 0]))
+
+    stored = []
+    operations = [("mul.wide.s32", 64), ("mul.hi.s32", 32), ("div.s32", 32), ("rem.s32", 32)]
+    body = "".join(f"{name} %r1, {a}, {b};\nst.global.b{bits} [%rd1], %r1;\n" for name, bits in operations)
+    kernel.run(f".entry k()\n{{\n{body}}}", (1, 1, 1), (1, 1, 1), [], Memory())
+    quotient = abs(a) // b * (1 if a > 0 else -1)
+    assert stored == [a * b, a * b >> 32, quotient, a - quotient * b]
