@@ -13,6 +13,7 @@ from swiglu.course import exercises, solution
 from swiglu.course.cases import randn
 from swiglu.course.cute import Unsupported, exercise
 from swiglu.course.exercises import solutions
+from swiglu.course.grading import Wrong
 from swiglu.course.grading.verdict import grade
 from swiglu.course.runtime import worker
 
@@ -153,7 +154,7 @@ def test_a_compiled_answer_reaches_another_process_and_is_graded_there():
 
     wrong, x = answer("gate[i], up[i]", "up[i], up[i]"), torch.empty(8)
     course.compile_report(wrong, x, x, x)
-    with pytest.raises(exercises.Wrong, match=r'(?s)"ragged", on the GPU.*out\[8\] is'):
+    with pytest.raises(Wrong, match=r'(?s)"ragged", on the GPU.*out\[8\] is'):
         worker.isolated(on_a_simulated_gpu, exercises.find("10.5"), wrong, seconds=100)
 
 

@@ -10,7 +10,8 @@ pytest.importorskip("triton")
 from samples import FUNCTION, MATMUL, OP, ROWS, cell
 
 from swiglu.course import cases, check, exercises, solution, source
-from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Value, Wrong, solutions
+from swiglu.course.exercises import solutions
+from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value, Wrong
 from swiglu.course.grading.verdict import grade
 from swiglu.course.runtime import mode, worker
 from swiglu.course.runtime.listing import Listing
@@ -199,7 +200,7 @@ def test_a_judge_of_ones_own():
 
 
 def test_a_chapter_is_found_by_its_number(tmp_path, monkeypatch, capsys):
-    (tmp_path / "ch99.py").write_text("from . import Value\nEXERCISES = {'99.1': Value('Six', 6)}\n")
+    (tmp_path / "ch99.py").write_text("from ..grading import Value\nEXERCISES = {'99.1': Value('Six', 6)}\n")
     (tmp_path / "99_1.py").write_text("three = 3\nsix = 2 * three\n")
     monkeypatch.setattr(exercises, "__path__", [str(tmp_path)])
     monkeypatch.setattr(solutions, "FOLDERS", [tmp_path])

@@ -58,10 +58,10 @@ def test_without_triton_the_torch_exercises_still_work():
     lines = python("""
 sys.modules["triton"] = None
 from swiglu import course
-from swiglu.course import cases, exercises
+from swiglu.course import cases, grading
 from swiglu.course.grading import verdict
 print(course.setup(), course.trace(torch.add, torch.ones(2), torch.ones(2)).bytes)
-for kind in exercises.Function, exercises.Kernel:
+for kind in grading.Function, grading.Kernel:
     print(verdict.grade(kind("Add", lambda a, b: a + b, cases.vectors()), torch.add).message)
 """)
     assert "no wheel for macOS" in lines[0]

@@ -12,7 +12,7 @@ import torch
 from cutlass import cute
 
 from swiglu.course.cute import internals
-from swiglu.course.reports.compiler import GPUS, CompileError, CompileReport
+from swiglu.course.reports.report import GPUS, CompileError, CompileReport
 from swiglu.course.runtime import errors, stubs
 
 _TYPES = {torch.float32: cutlass.Float32, torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}

@@ -12,11 +12,10 @@ from swiglu.course.cute import compiler, internals, tracer
 from swiglu.course.grading.exercise import Exercise, Wrong, attempt
 from swiglu.course.grading.function import Function, Named, in_case
 from swiglu.course.grading.kernel import Compiled, check_written_once
-from swiglu.course.profiles import records
 from swiglu.course.ptx.syntax import Unsupported
-from swiglu.course.reports.compiler import CompileError
+from swiglu.course.reports.report import CompileError
 from swiglu.course.runtime import mode, shipping, worker
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.tracing.trace import Trace
 
 GPU_SECONDS = 120  # to start a process, compile every case and run it
 _SPARE_BLOCKS = (
@@ -65,8 +64,7 @@ class CuteKernel(Function):
         return [*simulated, "compiled for H100", "run on the GPU" if ran else "not run on a GPU"]
 
     def _has_gpu(self) -> bool:
-        usable = mode.has_gpu() and records.has_gpu()
-        return usable and (not self.hopper or torch.cuda.get_device_capability() == (9, 0))
+        return mode.may_use_gpu() and (not self.hopper or torch.cuda.get_device_capability() == (9, 0))
 
     def _with_outputs(self, inputs: Named) -> Named:
         """The inputs, and then an output full of NaN for each result of the reference."""

@@ -17,7 +17,8 @@ from swiglu.course.ptx import kernel
 from swiglu.course.ptx.syntax import Unsupported
 from swiglu.course.runtime import shipping
 from swiglu.course.tracing.bounds import OutOfBounds, View, program_name
-from swiglu.course.tracing.traffic import Access, Step, TensorTraffic, Trace
+from swiglu.course.tracing.trace import Trace
+from swiglu.course.tracing.traffic import Access, Step, TensorTraffic
 
 SECTOR = 32  # bytes
 MOST_THREADS = 2**17

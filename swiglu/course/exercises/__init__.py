@@ -1,13 +1,15 @@
-"""The graders: chNN.py holds chapter NN's, in a dict `EXERCISES` keyed by ids such as "03.2"."""
+"""Each chapter's exercises: chNN.py holds chapter NN's, in a dict `EXERCISES` keyed by ids such as "03.2".
+
+A chapter is imported when it is first asked for, because some need JAX or CuTe DSL.
+"""
 
 import importlib
 import pkgutil
+import textwrap
+from typing import Any
 
-from swiglu.course.grading.exercise import Exercise, Value, Wrong
-from swiglu.course.grading.function import Function
-from swiglu.course.grading.kernel import Compiled, Kernel
-
-__all__ = ["Compiled", "Exercise", "Function", "Kernel", "Value", "Wrong", "chapters", "find", "of_chapter"]
+from swiglu.course.grading import Exercise
+from swiglu.course.grading.verdict import Verdict, grade
 
 
 def chapters() -> list[str]:
@@ -26,3 +28,17 @@ def find(id: str) -> Exercise:
         known = f"Its chapter has {', '.join(exercises)}." if exercises else 'An id is a string such as "03.2".'
         raise ValueError(f"There is no exercise {id!r}. {known}")
     return exercises[id]
+
+
+def check(id: str, answer: Any) -> Verdict:
+    """Grade an answer to the exercise with this id, such as "03.2". A wrong answer is reported, and raises nothing."""
+    exercise = find(id)
+    verdict = grade(exercise, answer)
+    name = f"{id} ({exercise.title})"
+    if verdict.status == "passed":
+        print(f"✓ {name} passed{f': {verdict.message}' * bool(verdict.message)}.")
+    elif verdict.status == "failed":
+        print(f"✗ {name} failed.\n{textwrap.indent(verdict.message, '  ')}")
+    else:
+        print(f"○ {name} is not attempted yet: {verdict.message}.")
+    return verdict

@@ -11,9 +11,9 @@ from torch.nn.functional import silu
 from swiglu import reference
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, each, randn
-from swiglu.course.exercises import Exercise, Function, Wrong
+from swiglu.course.grading import Exercise, Function, Wrong
 from swiglu.course.sample import activations
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.tracing.trace import Trace
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 

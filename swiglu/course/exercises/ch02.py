@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from swiglu.course.cases import randn
-from swiglu.course.exercises import Exercise, Function, Value, Wrong, ch01
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.exercises import ch01
+from swiglu.course.grading import Exercise, Function, Value, Wrong
+from swiglu.course.tracing.trace import Trace
 
 # 02.2
 

@@ -8,8 +8,9 @@ from torch.nn.functional import silu
 
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
-from swiglu.course.exercises import Compiled, Exercise, Kernel, Value, Wrong, ch01
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.exercises import ch01
+from swiglu.course.grading import Compiled, Exercise, Kernel, Value, Wrong
+from swiglu.course.tracing.trace import Trace
 
 ODD = 8191 * 14335
 

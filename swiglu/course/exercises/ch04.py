@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
-from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Value, Wrong
 from swiglu.course.exercises.ch03 import large, swiglu
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value, Wrong
+from swiglu.course.tracing.trace import Trace
 
 Pair = tuple[Tensor, Tensor]
 

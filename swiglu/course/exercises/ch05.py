@@ -10,8 +10,8 @@ from torch import Tensor
 from swiglu import Activation, reference
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
-from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Value
 from swiglu.course.exercises.ch03 import large, swiglu
+from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value
 from swiglu.layout import pack, split
 
 

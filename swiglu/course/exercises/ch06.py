@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from swiglu.course.cases import Cases, randn
-from swiglu.course.exercises import Compiled, Exercise, Kernel, Wrong
+from swiglu.course.dispatch import compile_report
+from swiglu.course.grading import Compiled, Exercise, Kernel, Wrong
 from swiglu.course.grading.function import Named
-from swiglu.course.reports.compiler import compile_report
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.tracing.trace import Trace
 
 BFLOAT16 = torch.bfloat16
 ONE_ROUNDING = (2**-7, 1e-3)  # relative and absolute, for float32 sums in any order

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from swiglu.course.cases import randn
-from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Value, Wrong
 from swiglu.course.exercises.ch06 import BFLOAT16, ONE_ROUNDING, SIZES, WEIGHT, meta, sized
+from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value, Wrong
 from swiglu.course.grading.exercise import attempt
 from swiglu.course.runtime import worker
 from swiglu.course.tracing import tracer
 from swiglu.course.tracing.memory import ledger
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.tracing.trace import Trace
 
 MIB = 2**20
 SMALL = {"tiny": (2, 3, 4), "square": (6, 6, 6), "larger": (33, 20, 52)}  # tokens, hidden, width

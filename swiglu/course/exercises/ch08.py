@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from swiglu.course.cases import BFLOAT16, Cases, each, randn
-from swiglu.course.exercises import Exercise, Value, Wrong
+from swiglu.course.grading import Exercise, Value, Wrong
 from swiglu.course.pallas.exercise import Pallas
 
 KIB = 2**10

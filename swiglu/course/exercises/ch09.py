@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 
 from swiglu.course import cases
 from swiglu.course.cases import each, randn
-from swiglu.course.exercises import Compiled, Exercise, Kernel, Value, Wrong
+from swiglu.course.grading import Compiled, Exercise, Kernel, Value, Wrong
 from swiglu.course.runtime import worker
 from swiglu.course.runtime.mode import is_kernel
 from swiglu.course.runtime.observer import Observer

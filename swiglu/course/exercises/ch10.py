@@ -17,7 +17,7 @@ from swiglu.course.cute import scratchpad
 from swiglu.course.cute.exercise import CuteKernel
 from swiglu.course.cute.notation import offsets, parse, sizes
 from swiglu.course.cute.tracer import CuteTrace
-from swiglu.course.exercises import Compiled, Exercise, Wrong
+from swiglu.course.grading import Compiled, Exercise, Wrong
 from swiglu.kernels.cute.activation import gated
 
 

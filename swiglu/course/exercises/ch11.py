@@ -19,9 +19,9 @@ from torch.nn.functional import silu
 from swiglu import Activation
 from swiglu.course.cases import BFLOAT16, randn
 from swiglu.course.cute.exercise import CuteKernel
-from swiglu.course.exercises import Compiled, Exercise, Value, Wrong
+from swiglu.course.grading import Compiled, Exercise, Value, Wrong
 from swiglu.course.protocol import Finding, explore
-from swiglu.course.reports.compiler import CompileReport
+from swiglu.course.reports.report import CompileReport
 from swiglu.kernels.cute.activation import gated
 
 # 11.1

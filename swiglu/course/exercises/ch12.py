@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
-from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Wrong
 from swiglu.course.exercises.ch03 import large, swiglu
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Wrong
+from swiglu.course.tracing.trace import Trace
 
 E4M3, MAX, TINY = torch.float8_e4m3fn, 448, 1e-30
 

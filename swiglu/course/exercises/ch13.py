@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
-from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Value, Wrong
 from swiglu.course.exercises.ch03 import large
 from swiglu.course.exercises.ch04 import refuse_tensors_on_ctx
+from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value, Wrong
 from swiglu.course.grading.compare import default_tolerance
 
 AMDAHL = {"faster MLP": 600 / (240 + 360 / 1.2), "free activation": 600 / 570, "needed": 360 / (600 / 1.5 - 240)}

@@ -16,7 +16,7 @@ from swiglu.course.grading.exercise import Exercise, Wrong, attempt
 from swiglu.course.runtime import worker
 from swiglu.course.tracing import tracer
 from swiglu.course.tracing.bounds import program_name
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.tracing.trace import Trace
 
 Named = dict[str, Any]
 INCOMING = "incoming gradient"

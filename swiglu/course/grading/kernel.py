@@ -10,11 +10,12 @@ import torch
 from swiglu.course.grading import compare
 from swiglu.course.grading.exercise import Wrong, attempt
 from swiglu.course.grading.function import Function, Named, arguments, in_case
-from swiglu.course.reports.compiler import CompileError, CompileReport, compile_reports
+from swiglu.course.reports.compiler import compile_reports
+from swiglu.course.reports.report import CompileError, CompileReport
 from swiglu.course.runtime import mode, shipping
 from swiglu.course.tracing import tracer
 from swiglu.course.tracing.bounds import program_name
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.tracing.trace import Trace
 
 
 @dataclass

@@ -1,10 +1,8 @@
-"""`check`, which grades an answer and says what it found."""
+"""Grades an answer, and gives the result as a verdict in place of an exception."""
 
-import textwrap
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from swiglu.course import exercises
 from swiglu.course.grading.exercise import Exercise, NotAttempted, Wrong
 from swiglu.course.runtime import stubs
 from swiglu.course.runtime.worker import WorkerError
@@ -31,17 +29,3 @@ def grade(exercise: Exercise, answer: Any) -> Verdict:
         return Verdict("not attempted", str(stub))
     except (Wrong, WorkerError) as fault:
         return Verdict("failed", str(fault))
-
-
-def check(id: str, answer: Any) -> Verdict:
-    """Grade an answer to the exercise with this id, such as "03.2". A wrong answer is reported, and raises nothing."""
-    exercise = exercises.find(id)
-    verdict = grade(exercise, answer)
-    name = f"{id} ({exercise.title})"
-    if verdict.status == "passed":
-        print(f"✓ {name} passed{f': {verdict.message}' * bool(verdict.message)}.")
-    elif verdict.status == "failed":
-        print(f"✗ {name} failed.\n{textwrap.indent(verdict.message, '  ')}")
-    else:
-        print(f"○ {name} is not attempted yet: {verdict.message}.")
-    return verdict

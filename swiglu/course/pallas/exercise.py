@@ -14,9 +14,9 @@ from swiglu.course.grading import compare
 from swiglu.course.grading.exercise import Wrong, attempt
 from swiglu.course.grading.function import Function, Named, in_case
 from swiglu.course.pallas.planning import Plan, lowered_for_tpu, overriding, plans, size
-from swiglu.course.reports.compiler import CompileError
+from swiglu.course.reports.report import CompileError
 from swiglu.course.tracing.bounds import OutOfBounds
-from swiglu.course.tracing.traffic import Trace
+from swiglu.course.tracing.trace import Trace
 
 BUFFER_BUDGET = 16 * 2**20  # half of the package's VMEM budget. The rest is left for the compiler's temporaries
 ONE_ROUNDING = (1.01 * 2**-8, 1e-6)  # to bfloat16: relative and absolute

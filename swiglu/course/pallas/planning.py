@@ -14,10 +14,10 @@ from jax.experimental import pallas as pl
 
 from swiglu.bench import style
 from swiglu.course.pallas.profile import lowered
-from swiglu.course.reports.compiler import CompileError
-from swiglu.course.tracing import picture
+from swiglu.course.reports.report import CompileError
 from swiglu.course.tracing.bounds import OutOfBounds, program_name
-from swiglu.course.tracing.traffic import Access, Step, TensorTraffic, Trace
+from swiglu.course.tracing.trace import Trace
+from swiglu.course.tracing.traffic import Access, Step, TensorTraffic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -138,7 +138,7 @@ class Plan:
             elements, kind = np.arange(math.prod(x.shape)).reshape(x.shape), "store" if x.is_output else "load"
             accesses = [Access(kind, 0, self.ids(i), elements[x.window(i)].ravel(), 0) for i in range(self.steps)]
             tensors[x.name] = TensorTraffic(x.shape, elements.size * x.itemsize, False, accesses)
-        figure = picture.draw(Trace(None, [Step(self.kernel, self.grid)], tensors), names, None, False)
+        figure = Trace(None, [Step(self.kernel, self.grid)], tensors).draw(*names)
         style.caption(figure, "Worked out from the BlockSpecs. Labels are grid steps.")
         return figure
 

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from swiglu.bench import style
 from swiglu.course.tracing.bounds import program_name
-from swiglu.course.tracing.traffic import Access, Trace
+from swiglu.course.tracing.traffic import Access, TensorTraffic
 
 UNTOUCHED, SHARED = -1, -2  # each further group of programs that shares elements counts down from SHARED
 _WIDTH = 7.2  # inches
@@ -23,19 +23,30 @@ _TINTS = np.concatenate([0.55 * _HUES + 0.45, [to_rgb("#E8A27A")]])  # seven, so
 _SPECIAL = {UNTOUCHED: ("#F4F4F4", "untouched"), SHARED: ("#B5B5B5", "several programs")}
 
 
-def draw(trace: Trace, names: tuple[str, ...], only: tuple[int, ...] | None, counts: bool) -> Figure:
+def draw(
+    tensors: dict[str, TensorTraffic],
+    *,
+    programs: list[tuple[int, ...]],
+    only: tuple[int, ...] | None,
+    counts: bool,
+    number_launches: bool,
+    caption: str,
+) -> Figure:
+    """Draws a panel for each tensor's loads, and one for its stores, in each launch.
+
+    A program's place in `programs` decides its colour, so that it has the same one in every picture of a trace.
+    """
     panels = []
-    for name in names or trace.tensors:
+    for name, tensor in tensors.items():
         for kind in ("load", "store"):
-            accesses = trace[name].of(kind)
+            accesses = tensor.of(kind)
             for launch in sorted({access.launch for access in accesses}):
-                title = f"{name}: {kind}s" + f" in launch {launch}" * (len(trace.launches) > 1)
+                title = f"{name}: {kind}s" + f" in launch {launch}" * number_launches
                 chosen = [a for a in accesses if a.launch == launch and only in (None, a.program)]
-                shape = trace[name].shape or (1,)
+                shape = tensor.shape or (1,)
                 panels.append((title, (math.prod(shape[:-1]), shape[-1]), chosen))
     if not any(accesses for _, _, accesses in panels):
         raise ValueError("there is nothing to draw: no such program touched these tensors")
-    programs = sorted({a.program for tensor in trace.tensors.values() for a in tensor.accesses})
 
     # Wide tensors go one below the other, and squarer ones side by side.
     widest = max(columns / rows for _, (rows, columns), _ in panels)
@@ -65,7 +76,7 @@ def draw(trace: Trace, names: tuple[str, ...], only: tuple[int, ...] | None, cou
         keys = [Patch(facecolor=c, edgecolor=style.GREY, label=text) for k, (c, text) in _SPECIAL.items() if k in shown]
         if keys:
             figure.legend(handles=keys, loc="outside upper right", ncols=2)
-        style.caption(figure, f"{trace.origin}." + f" Labels are {trace.labels}." * (not counts))
+        style.caption(figure, caption)
     pyplot.close(figure)  # or a notebook shows it twice
     return figure
 

@@ -14,7 +14,8 @@ import torch
 from swiglu.course.runtime import mode, worker
 from swiglu.course.runtime.observer import Call, InsideCustomOps, Observer
 from swiglu.course.tracing.bounds import Bounds, View
-from swiglu.course.tracing.traffic import Access, Step, TensorTraffic, Trace
+from swiglu.course.tracing.trace import Trace
+from swiglu.course.tracing.traffic import Access, Step, TensorTraffic
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _BOOKKEEPING = {"_unsafe_view", "_local_scalar_dense", "set_", "resize_", "is_same_size"}
@@ -24,15 +25,7 @@ _LARGEST_POISONED = 2**26
 
 
 def trace(function: Callable, /, *args: Any, **kwargs: Any) -> Trace:
-    """Call `function(*args, **kwargs)` in the interpreter, and report the memory that it touches.
-
-    Raises `OutOfBounds` before an access outside a tensor happens. On a GPU the call gets CPU copies of the tensors.
-    A `@cute.jit` function is compiled, and its PTX is simulated.
-    """
-    if mode.is_cute(function):
-        from swiglu.course.cute import tracer
-
-        return tracer.trace(function, *args, **kwargs)
+    """Traces a function of torch operations and Triton launches, in whichever process interprets."""
     if mode.is_kernel(function):
         raise TypeError("trace needs a function that launches the kernel, such as `lambda x, y: kernel[(4,)](x, y)`")
     return worker.interpreted(_trace, function, args, kwargs)

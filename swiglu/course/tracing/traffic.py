@@ -1,13 +1,9 @@
-"""What a trace found: the launches and torch operations, and each tensor's accesses."""
+"""The parts of a trace: its launches and torch operations, and the accesses to each tensor."""
 
 import math
-from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass
@@ -70,81 +66,3 @@ class TensorTraffic:
     def owner(self, index: int | tuple[int, ...]) -> tuple[int, ...] | None:
         """The last program to store the element at `index`, if any did."""
         return next(reversed(self.programs(index)), None)
-
-
-@dataclass(repr=False)
-class Trace:
-    """The traffic of one call. Bytes are those requested: on a GPU, a cache may serve some of them."""
-
-    result: Any
-    steps: list[Step]
-    tensors: dict[str, TensorTraffic]
-    _: KW_ONLY
-    origin: str = "Traced in the interpreter"  # these two are for a picture's caption
-    labels: str = "program ids"
-
-    def __getitem__(self, name: str) -> TensorTraffic:
-        if name not in self.tensors:
-            raise KeyError(f"the trace has no tensor {name!r}, only {', '.join(self.tensors)}")
-        return self.tensors[name]
-
-    @property
-    def launches(self) -> list[Step]:
-        return [step for step in self.steps if step.grid is not None]
-
-    @property
-    def torch_ops(self) -> list[Step]:
-        return [step for step in self.steps if step.grid is None]
-
-    @property
-    def loaded(self) -> int:
-        return sum(step.loaded for step in self.steps)
-
-    @property
-    def stored(self) -> int:
-        return sum(step.stored for step in self.steps)
-
-    @property
-    def bytes(self) -> int:
-        return self.loaded + self.stored
-
-    @property
-    def flops(self) -> int:
-        return sum(step.flops for step in self.steps)
-
-    def draw(self, *names: str, program: int | tuple[int, ...] | None = None, counts: bool = False) -> "Figure":
-        """Colour the named tensors, or all of them, by the program that touched each element.
-
-        `program` shows that program alone. `counts` shows how often each element was touched instead.
-        """
-        from swiglu.course.tracing.picture import draw
-
-        return draw(self, names, (program,) if isinstance(program, int) else program, counts)
-
-    def __repr__(self) -> str:
-        steps = [["step", "bytes loaded", "bytes stored", "FLOPs" if self.flops else ""]]
-        for step in [*self.steps, *[Step("total", (), self.loaded, self.stored, self.flops)] * (len(self.steps) != 1)]:
-            name = f"torch: {step.name}" if step.grid is None else f"{step.name}{list(step.grid) or ''}"
-            steps.append([name, f"{step.loaded:,}", f"{step.stored:,}", f"{step.flops:,}" if step.flops else ""])
-        tensors = [
-            [f"{name} {tensor.shape}", f"{tensor.loaded:,}", f"{tensor.stored:,}", _summary(tensor)]
-            for name, tensor in self.tensors.items()
-            if tensor.accesses
-        ]
-        heading = [[""] * 4, ["tensor, in kernels", "bytes loaded", "bytes stored", ""]] if tensors else []
-        rows = steps + heading + tensors
-        first, second, third = (max(len(row[i]) for row in rows) for i in range(3))
-        return "\n".join(f"{a:<{first}}  {b:>{second}}  {c:>{third}}  {d}".rstrip() for a, b, c, d in rows)
-
-
-def _summary(tensor: TensorTraffic) -> str:
-    parts = []
-    if tensor.loaded:
-        parts.append("read once" if (tensor.counts("load") == 1).all() else f"read {tensor.loaded / tensor.bytes:.2f}×")
-    if tensor.written_once:
-        parts.append("written once")
-    elif tensor.stored:
-        counts = tensor.counts("store")
-        faults = {"never written": (counts == 0).sum(), "written more than once": (counts > 1).sum()}
-        parts += [f"{count:,} of {counts.size:,} {fault}" for fault, count in faults.items() if count]
-    return ", ".join(parts)

@@ -1,0 +1,148 @@
+"""Reads a compiled kernel's resources and instructions from its PTX and its cubin."""
+
+import functools
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+
+from swiglu.course.runtime.listing import Listing
+
+# Compute capability, and the KiB of shared memory that one program may have (CUDA C++ Programming Guide).
+GPUS = {"A100": (80, 163), "RTX 3090": (86, 99), "L4": (89, 99), "RTX 4090": (89, 99), "H100": (90, 227)}
+GPUS |= {"H200": GPUS["H100"], "B200": (100, 227)}
+
+_LINES_THAT_MATTER = {
+    "ptx": (r"\b(ld|st|atom|red)\.\S*global", r"cp\.async\.(c[ag]|bulk\.tensor)", r"mma\.(sync|ws)|mma_async|\.mma\b"),
+    "sass": (r"\b(LDG|STG|ATOMG|REDG?|LDGSTS|LDL|STL|UTMALDG|UTMASTG)\b", r"\b[A-Z]+MMA\b"),
+}
+
+
+class CompileError(Exception):
+    """A compiler refused a kernel. Triton's interpreter may well accept one that its compiler does not."""
+
+
+@dataclass(frozen=True, repr=False)
+class CompileReport:
+    """One compiled kernel. Registers and spills are per thread; spills and shared memory are in bytes."""
+
+    kernel: str
+    gpu: str
+    grid: tuple[int, ...]
+    num_warps: int
+    shared: int
+    ptx: str
+    cubin: bytes
+
+    def _dump(self, option: str) -> str:
+        from swiglu.course.runtime import internals
+
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.cubin)
+            file.flush()
+            tool = internals.cuobjdump()
+            path = {"PATH": tool.rpartition("/")[0]}  # it runs nvdisasm, which lies beside it
+            return subprocess.run(
+                [tool, option, file.name], env=path, check=True, capture_output=True, text=True
+            ).stdout
+
+    @functools.cached_property
+    def _resources(self) -> dict[str, int]:
+        return {name: int(n) for name, n in re.findall(r"\b([A-Z]+):(\d+)", self._dump("--dump-resource-usage"))}
+
+    @functools.cached_property
+    def sass(self) -> str:
+        """The machine code, one instruction a line."""
+        return "\n".join(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", self._dump("--dump-sass")))
+
+    @property
+    def registers(self) -> int:
+        return self._resources["REG"]
+
+    @property
+    def spills(self) -> int:
+        return self._resources["STACK"]
+
+    @property
+    def fits(self) -> bool:
+        """Whether the GPU has the shared memory to launch it."""
+        return self.shared <= 1024 * GPUS[self.gpu][1]
+
+    def instructions(self, code: str = "ptx") -> list[str]:
+        """The instructions of "ptx" or "sass", without directives, labels and comments."""
+        if code not in _LINES_THAT_MATTER:
+            raise ValueError(f"code must be 'ptx' or 'sass', but is {code!r}")
+        if code == "sass":
+            return self.sass.splitlines()
+        lines = (" ".join(line.partition("//")[0].split()) for line in self.ptx.splitlines())
+        return [line for line in lines if line.endswith(";") and not line.startswith((".", ")"))]
+
+    def _widths(self, opcode: str) -> Counter[int]:
+        pattern = rf"\b{opcode}\.\S*global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s"
+        return Counter(int(lanes or 1) * int(bits) for lanes, bits in re.findall(pattern, self.ptx))
+
+    @property
+    def loads(self) -> dict[int, int]:
+        """How many PTX instructions load from global memory, by width in bits. Pipelined copies count; TMA does not."""
+        copies = re.findall(r"cp\.async\.c[ag]\.shared\.global\S*\s+\[.*?\],\s*\[.*?\],\s*(\w+)", self.ptx)
+        return dict(sorted((self._widths("ld") + Counter(8 * int(size, 0) for size in copies)).items()))
+
+    @property
+    def stores(self) -> dict[int, int]:
+        return dict(sorted(self._widths("st").items()))
+
+    @property
+    def load_bits(self) -> int:
+        """The width of the loads that carry the most data, the narrower on a tie, or 0 if there are none."""
+        return _main_width(self.loads)
+
+    @property
+    def store_bits(self) -> int:
+        return _main_width(self.stores)
+
+    @property
+    def matrix(self) -> list[str]:
+        """The distinct tensor-core instructions."""
+        return sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]*", self.ptx)))
+
+    @property
+    def tma(self) -> bool:
+        return "cp.async.bulk.tensor" in self.ptx
+
+    def count(self, pattern: str, code: str = "ptx") -> int:
+        """How many instructions match a regular expression."""
+        return sum(bool(re.search(pattern, line)) for line in self.instructions(code))
+
+    def lines(self, *patterns: str, code: str = "ptx", limit: int = 12) -> Listing:
+        """The instructions that match any of the regular expressions: by default, memory and matrix instructions."""
+        instructions = self.instructions(code)
+        pattern = "|".join(patterns or _LINES_THAT_MATTER[code])
+        found = [line for line in instructions if re.search(pattern, line)]
+        # A matrix instruction names up to 128 registers.
+        shown = [re.sub(r"(\{\s*%\w+)(?:,\s*%\w+){7,},\s*(%\w+\s*\})", r"\1, ..., \2", line) for line in found[:limit]]
+        more = [f"// and {len(found) - limit} more"] * (len(found) > limit)
+        return Listing("\n".join(shown + more) or "// no such instruction", "text")
+
+    def _rows(self) -> dict[str, str]:
+        def widths(counts: dict[int, int], tma: str) -> str:
+            parts = [f"{count} × {bits}-bit" for bits, count in counts.items()]
+            return ", ".join(parts + ["TMA"] * bool(self.count(rf"cp\.async\.bulk\.tensor\.\dd\.{tma}"))) or "none"
+
+        kib = GPUS[self.gpu][1]
+        return {
+            "registers": f"{self.registers} a thread",
+            "spills": f"{self.spills} bytes a thread" if self.spills else "none",
+            "shared memory": f"{self.shared:,} bytes" + f", which is over this GPU's {1024 * kib:,}" * (not self.fits),
+            "global loads": widths(self.loads, "shared"),
+            "global stores": widths(self.stores, "global"),
+            "tensor cores": ", ".join(self.matrix) or "not used",
+        }
+
+    def __repr__(self) -> str:
+        title = f"{self.kernel}, compiled for {self.gpu} (sm_{GPUS[self.gpu][0]}) with num_warps={self.num_warps}"
+        return "\n".join([title, *(f"  {name:<15}{value}" for name, value in self._rows().items())])
+
+
+def _main_width(counts: dict[int, int]) -> int:
+    return max(counts, key=lambda bits: (bits * counts[bits], -bits), default=0)
