@@ -1,6 +1,6 @@
 """A reader's answer, as the text of a notebook cell, for the tests of the course's tools to run and to break."""
 
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 ROWS = """
 import torch

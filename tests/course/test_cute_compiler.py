@@ -5,11 +5,11 @@ import torch
 pytest.importorskip("cutlass")
 
 import cutlass
+from cells import run_cell
 from cutlass import cute
 
 from swiglu import course
 from swiglu.course.cute import notation, scratchpad
-from swiglu.course.exercises import solutions
 from swiglu.course.figures import ch10
 from swiglu.course.grading.exercise import Wrong
 from swiglu.course.profiles.fingerprint import fingerprint
@@ -57,7 +57,7 @@ X = torch.empty(4104, dtype=torch.bfloat16, device="meta")
 
 
 def test_it_reads_widths_registers_and_machine_code():
-    report = course.compile_report(solutions.run(CELL), X, X)
+    report = course.compile_report(run_cell(CELL), X, X)
     assert (report.kernel, report.grid, report.num_warps, report.shared) == ("kernel", (5, 1, 1), 4, 0)
     assert (report.loads, report.stores, report.spills) == ({128: 1}, {128: 1}, 0)
     assert 8 <= report.registers <= 32 and report.count(r"LDG\.E\.128", code="sass") == 1
@@ -65,7 +65,7 @@ def test_it_reads_widths_registers_and_machine_code():
 
 
 def test_alignment_constants_and_the_gpu_are_those_given():
-    launcher = solutions.run(CELL)
+    launcher = run_cell(CELL)
     assert course.compile_report(launcher, X[2:-6], X[:-8]).loads == {32: 4}
     assert course.compile_report(launcher, X, X, vector=4).loads == {64: 1}
     assert ".target sm_80" in course.compile_report(launcher, X, X, gpu="A100").ptx
@@ -73,17 +73,17 @@ def test_alignment_constants_and_the_gpu_are_those_given():
 
 def test_a_dynamic_shape_leaves_the_grid_unknown():
     x = cute.runtime.make_fake_compact_tensor(cutlass.Float16, (cute.sym_int(),), assumed_align=16)
-    assert course.compile_report(solutions.run(CELL), x, x).grid == (None, 1, 1)
+    assert course.compile_report(run_cell(CELL), x, x).grid == (None, 1, 1)
 
 
 def test_it_reads_shared_memory_and_barriers():
-    report = course.compile_report(solutions.run(SHARED), X.float())
+    report = course.compile_report(run_cell(SHARED), X.float())
     assert report.shared == 5000 and report.barriers == ["arrive", "init", "try_wait"]
 
 
 def test_an_error_names_the_line_and_no_file():
     with pytest.raises(course.CompileError) as raised:
-        course.compile_report(solutions.run(CELL.replace(".load()", ".lode()")), X, X)
+        course.compile_report(run_cell(CELL.replace(".load()", ".lode()")), X, X)
     assert "has no attribute 'lode'" in str(raised.value) and "y[None, thread].store" in str(raised.value)
     assert "\x1b" not in str(raised.value) and ".py" not in str(raised.value)
 
@@ -93,11 +93,11 @@ def test_an_error_names_the_line_and_no_file():
     [("# a comment", "", False), ("= 128", "= 64", True), ("2.0", "3.0", True), ("thread <", "thread <=", True)],
 )
 def test_a_fingerprint_follows_kernels_helpers_and_constants(old, new, matters):
-    assert (fingerprint([solutions.run(CELL)]) != fingerprint([solutions.run(CELL.replace(old, new))])) == matters
+    assert (fingerprint([run_cell(CELL)]) != fingerprint([run_cell(CELL.replace(old, new))])) == matters
 
 
 def test_compiling_changes_neither_fingerprint_nor_listing():
-    launcher = solutions.run(CELL)
+    launcher = run_cell(CELL)
     listing = course.source(launcher).text
     course.compile_report(launcher, X, X)
     assert fingerprint([launcher]) == "bfd01be6d9ea171a"  # with every version of the DSL

@@ -7,12 +7,13 @@ import torch
 
 pytest.importorskip("cutlass")
 
+from cells import Edit, run_cell
+
 import swiglu
 from swiglu import course
 from swiglu.course import exercises, solution
 from swiglu.course.cases import randn
 from swiglu.course.cute import Unsupported, exercise
-from swiglu.course.exercises import solutions
 from swiglu.course.grading import Wrong
 from swiglu.course.grading.verdict import grade
 from swiglu.course.runtime import worker
@@ -56,7 +57,7 @@ SILU = swiglu.Activation()
 
 def scalar(body, x):
     y = torch.zeros_like(x)
-    course.trace(solutions.run(SCALAR.replace("BODY", body)), x, y)
+    course.trace(run_cell(SCALAR.replace("BODY", body)), x, y)
     return y
 
 
@@ -72,7 +73,7 @@ def scalar(body, x):
 def test_values_agree_with_float64_on_a_ragged_strided_matrix(dtype, activation):
     gate, up = randn(7, 216, dtype=dtype, scale=3)[:, 8:208], randn(7, 200, dtype=dtype)
     gate[0, 0] = torch.nan
-    t = course.trace(solutions.run(CELL), gate, up, torch.empty_like(up), activation=activation)
+    t = course.trace(run_cell(CELL), gate, up, torch.empty_like(up), activation=activation)
     expected = swiglu.swiglu(gate.double(), up.double(), activation=activation)
     torch.testing.assert_close(t.result["y"], expected.to(dtype), equal_nan=True)
     assert t["y"].written_once and t.bytes == 3 * up.nbytes and t.widths("load") == {128: 2 * up.nbytes}
@@ -100,9 +101,9 @@ def test_an_exact_exponential_with_its_directed_rounding():
 
 def test_threads_and_sectors():
     x = randn(8, 64, dtype=torch.bfloat16)
-    t = course.trace(solutions.run(CELL), x, x, torch.empty_like(x), SILU)
+    t = course.trace(run_cell(CELL), x, x, torch.empty_like(x), SILU)
     assert t["y"].owner((5, 17)) == (1,) and t.threads(1)["y"].owner((5, 17)) == (10,) and t.sector_use == 1
-    down_the_columns = solutions.run(CELL.replace("stride=(8, 1)", "stride=(1, rows)"))
+    down_the_columns = run_cell(CELL.replace("stride=(8, 1)", "stride=(1, rows)"))
     x = randn(32, 64, dtype=torch.bfloat16)
     assert course.trace(down_the_columns, x, x, torch.empty_like(x), SILU, 32).sector_use == 0.5
 
@@ -111,7 +112,7 @@ def test_a_stray_access_is_stopped_before_it_happens():
     memory = torch.zeros(4, 64, dtype=torch.bfloat16)
     x = torch.ones(4, 64, dtype=torch.bfloat16)
     with pytest.raises(course.OutOfBounds, match=r"Thread 7 of block 0 was about to store to y \+ 56, out of bounds"):
-        course.trace(solutions.run(CELL.replace("y.shape, tv", "gate.shape, tv")), x, x, memory[:, :56], SILU)
+        course.trace(run_cell(CELL.replace("y.shape, tv", "gate.shape, tv")), x, x, memory[:, :56], SILU)
     assert not memory.any()
 
 
@@ -127,7 +128,7 @@ def test_what_is_not_simulated_is_refused():
 
 
 def answer(*edits):
-    return solutions.Edit(*edits).apply(solution("10.5").text)
+    return Edit(*edits).apply(solution("10.5").text)
 
 
 def test_a_verdict_says_when_values_were_not_checked(monkeypatch):

@@ -10,6 +10,8 @@ import pytest
 
 pytest.importorskip("triton")
 
+from cells import Edit, run_cell
+
 from swiglu.course import exercises, solution
 from swiglu.course.exercises import solutions
 from swiglu.course.grading.verdict import grade
@@ -23,13 +25,13 @@ WRONG = [row for path in FILES for row in runpy.run_path(path)["WRONG"]]
 
 @pytest.mark.parametrize("id", IDS)
 def test_the_solution_passes(id):
-    verdict = grade(exercises.find(id), solutions.run(solution(id).text))
+    verdict = grade(exercises.find(id), run_cell(solution(id).text))
     assert verdict, verdict.message
 
 
 @pytest.mark.parametrize(("id", "words", "answer"), WRONG, ids=[f"{id} {words}" for id, words, _ in WRONG])
 def test_a_wrong_answer_is_rejected_in_the_expected_words(id, words, answer):
-    if isinstance(answer, solutions.Edit):
+    if isinstance(answer, Edit):
         answer = answer.apply(solution(id).text)
     verdict = grade(exercises.find(id), answer)
     assert verdict.status == "failed" and words and words in verdict.message, f"{verdict.status}: {verdict.message}"

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import silu
 
 pytest.importorskip("triton")
+from cells import run_cell
 from samples import FUNCTION, MATMUL, OP, ROWS, cell
 
 from swiglu.course import cases, check, exercises, solution, source
@@ -204,7 +205,7 @@ def test_a_chapter_is_found_by_its_number(tmp_path, monkeypatch, capsys):
     (tmp_path / "99_1.py").write_text("three = 3\nsix = 2 * three\n")
     monkeypatch.setattr(exercises, "__path__", [str(tmp_path)])
     monkeypatch.setattr(solutions, "FOLDERS", [tmp_path])
-    for answer in (..., 5, solutions.run(solution("99.1").text)):
+    for answer in (..., 5, run_cell(solution("99.1").text)):
         check("99.1", answer)
     assert capsys.readouterr().out.splitlines() == [
         "○ 99.1 (Six) is not attempted yet: put your answer in place of the `...`.",

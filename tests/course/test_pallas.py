@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from cells import Edit
 from jax.experimental import pallas as pl
 
 from swiglu import course
 from swiglu.course import pallas, solution
-from swiglu.course.exercises import find, solutions
+from swiglu.course.exercises import find
 from swiglu.course.grading.verdict import grade
 from swiglu.course.pallas import profile
 from swiglu.course.profiles import records
@@ -57,7 +58,7 @@ def test_refusals_name_the_step_or_the_block_and_no_path():
 
 
 def test_a_blank_in_a_gradient_rule_is_not_attempted():
-    answer = solutions.Edit("(2 * relu * up * dy)", "(...)").apply(solution("08.5").text)
+    answer = Edit("(2 * relu * up * dy)", "(...)").apply(solution("08.5").text)
     assert grade(find("08.5"), answer).status == "not attempted"
 
 

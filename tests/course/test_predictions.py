@@ -5,8 +5,9 @@ import torch
 
 pytest.importorskip("triton")
 
+from cells import run_cell
+
 from swiglu.course import compile_report, solution
-from swiglu.course.exercises import solutions
 from swiglu.course.exercises.ch03 import LOAD_BITS
 
 
@@ -20,6 +21,6 @@ from swiglu.course.exercises.ch03 import LOAD_BITS
     ],
 )
 def test_the_load_widths_of_exercise_03_3(case, dtype, start, n, block, warps):
-    kernel = solutions.run(solution("03.1").text).__globals__["squared_relu_kernel"]
+    kernel = run_cell(solution("03.1").text).__globals__["squared_relu_kernel"]
     x = torch.empty(start + n, dtype=dtype, device="meta")[start:]
     assert compile_report(kernel, x, x, x, n, BLOCK=block, num_warps=warps).load_bits == LOAD_BITS[case]

@@ -1,7 +1,6 @@
 import torch
 import torch.nn.functional as F
-
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 
 def usual_test(kernel):

@@ -1,6 +1,5 @@
 import torch.nn.functional as F
-
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 FLUSH = "        gpu.flush_l2()"
 MEAN = ("statistics.median", "statistics.mean")

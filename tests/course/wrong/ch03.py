@@ -1,4 +1,4 @@
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 ROUNDED_SUM = "(up_ptr + offsets, mask)\n    up = (up + b_up).to(up.dtype)"
 

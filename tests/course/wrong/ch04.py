@@ -1,4 +1,4 @@
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 WRONG = [
     ("04.1", "those are tensors", {"forward": 5, "backward": 5, "held": 2}),

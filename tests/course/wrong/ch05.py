@@ -1,4 +1,4 @@
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 STORE = "tl.store(d_h_ptr + both, tl.interleave(d_gate, d_up), both < 2 * n)"
 TWO_STORES = (

@@ -1,4 +1,4 @@
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 ONE_ACCUMULATOR = Edit(
     *("other=0.0), gate)", "other=0.0))"),

@@ -1,6 +1,5 @@
 import torch
-
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 ONE_BUFFER = Edit("gate, up = x.new_empty(2,", "gate, up, y = x.new_empty(3,", "y = torch.empty_like(gate)", "pass")
 SAVE_NOTHING = Edit(

@@ -1,6 +1,5 @@
 import jax
-
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 SPECS = "lambda i, j: (i, across + j)), pl.BlockSpec((16, 128), lambda i, j: (i, j))]"
 SWAPPED = "lambda i, j: (i, j)), pl.BlockSpec((16, 128), lambda i, j: (i, across + j))]"

@@ -1,4 +1,4 @@
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 FIRST, SECOND = "tl.debug_barrier()  # every store", "tl.debug_barrier()  # every load"
 

@@ -1,4 +1,4 @@
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 TV = '"((16,4),(8,2)):((64,1),(8,4))"'
 PAIRS = "h[None, (row, vector)].load().reshape((2, 4))"

@@ -1,4 +1,4 @@
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 SWIZZLE = "offset ^ ((offset >> 7 & 0b11) << 4)"
 RELEASE = "block.arrive(empty[(first + steps - 1) % stages])"

@@ -1,4 +1,4 @@
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 SIZE = 'tl.where(x == x, tl.abs(x), float("inf"))'
 BITS = "x.to(tl.int32, bitcast=True) & 0x7FFFFFFF"

@@ -1,4 +1,4 @@
-from swiglu.course.exercises.solutions import Edit
+from cells import Edit
 
 STORE_SUMS = "tl.store(sums_ptr + tl.program_id(0) * width + cols, "
 ONE_ROW = ("sums.sum(0)", "sums", "beta.new_empty(grid(gate)[0], len(beta))")
