@@ -50,6 +50,6 @@ def setup(*, fp8: bool = False) -> torch.device:
 
 @functools.cache
 def _guard_launches() -> None:
-    from swiglu.course.runtime import internals
+    from swiglu.course.runtime import triton_internals
 
-    internals.watch(Guard())
+    triton_internals.watch(Guard())

@@ -11,9 +11,8 @@ import cutlass
 import torch
 from cutlass import cute
 
-from swiglu.course.cute import internals
 from swiglu.course.reports.report import GPUS, CompileError, CompileReport
-from swiglu.course.runtime import errors, stubs
+from swiglu.course.runtime import cute_internals, errors, stubs
 
 _TYPES = {torch.float32: cutlass.Float32, torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
 _TYPES |= {torch.int32: cutlass.Int32, torch.int64: cutlass.Int64}
@@ -59,13 +58,13 @@ def build(launcher: Callable, args: Sequence[Any], kwargs: dict[str, Any], gpu: 
             raise
         # The DSL makes a function of each branch and loop, so a frame's name would mean nothing to the reader.
         where = [f"  at: {line.partition(': ')[2]}" for line in errors.where(error)[-1:]]
-        lines = [f"It does not compile for {gpu}.", internals.message(error), *where]
+        lines = [f"It does not compile for {gpu}.", cute_internals.message(error), *where]
         raise CompileError("\n".join(lines)) from None
 
 
 def compile_report(launcher: Callable, /, *args: Any, gpu: str = "H100", **kwargs: Any) -> CuteReport:
     """Compile a launcher of one kernel. Torch tensors go through `fake`, and all other arguments as they are."""
-    with internals.launches() as launches:
+    with cute_internals.launches() as launches:
         compiled = build(launcher, list(map(fake, args)), {name: fake(value) for name, value in kwargs.items()}, gpu)
     if len(launches) != 1:
         raise CompileError(f"It must launch one kernel, with `kernel(...).launch(...)`, but launches {len(launches)}.")
@@ -76,5 +75,5 @@ def compile_report(launcher: Callable, /, *args: Any, gpu: str = "H100", **kwarg
             f"No GPU launches a grid of {grid} with blocks of {block}. No size may be 0, a block has at most 1024 "
             "threads, and a grid's last two sizes are at most 65,535."
         )
-    shared = internals.shared_bytes(compiled)
+    shared = cute_internals.shared_bytes(compiled)
     return CuteReport(name, gpu, grid, math.ceil(threads / 32), shared, compiled.__ptx__, compiled.__cubin__, block)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from cutlass import cute
 
-from swiglu.course.cute import compiler, internals, tracer
+from swiglu.course.cute import compiler, tracer
 from swiglu.course.grading.exercise import Exercise, Wrong, attempt
 from swiglu.course.grading.function import Function, Named, in_case
 from swiglu.course.grading.kernel import Compiled, check_written_once
 from swiglu.course.ptx.syntax import Unsupported
 from swiglu.course.reports.report import CompileError
-from swiglu.course.runtime import mode, shipping, worker
+from swiglu.course.runtime import cute_internals, mode, shipping, worker
 from swiglu.course.tracing.trace import Trace
 
 GPU_SECONDS = 120  # to start a process, compile every case and run it
@@ -137,4 +137,4 @@ def _run_on_gpu(launcher: Callable, tensors: Named) -> Named:
         cute.compile(launcher, *map(compiler.fake, tensors.values()), options="--enable-tvm-ffi")(*copies.values())
         return {name: tensor.cpu() for name, tensor in copies.items()}
     except Exception as error:  # such as an illegal address, after which this process cannot use the GPU again
-        raise Wrong(internals.message(error).splitlines()[0]) from None
+        raise Wrong(cute_internals.message(error).splitlines()[0]) from None

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from cutlass import cute
 
-from swiglu.course.cute import compiler, internals
+from swiglu.course.cute import compiler
 from swiglu.course.ptx import kernel
 from swiglu.course.ptx.syntax import Unsupported
-from swiglu.course.runtime import shipping
+from swiglu.course.runtime import cute_internals, shipping
 from swiglu.course.tracing.bounds import OutOfBounds, View, program_name
 from swiglu.course.tracing.trace import Trace
 from swiglu.course.tracing.traffic import Access, Step, TensorTraffic
@@ -101,7 +101,7 @@ def record(launcher: Callable, names: list[str], args: tuple, kwargs: dict[str, 
     def folded(traced: tuple) -> None:
         rest = iter(traced)
         bound = [next(rest) if isinstance(value, torch.Tensor) else value for value in values]
-        with internals.launches(instead=lambda launch: launch.body()):
+        with cute_internals.launches(instead=lambda launch: launch.body()):
             launcher(*bound[: len(args)], **dict(zip(kwargs, bound[len(args) :], strict=True)))
 
     @cute.kernel

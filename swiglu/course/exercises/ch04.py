@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
 from swiglu.course.exercises.ch03 import large, swiglu
 from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value, Wrong
+from swiglu.course.runtime import torch_internals
 from swiglu.course.tracing.trace import Trace
 
 Pair = tuple[Tensor, Tensor]
@@ -52,7 +52,7 @@ def reglu(gate: Tensor, up: Tensor) -> Tensor:
 def refuse_tensors_on_ctx(y: Tensor) -> None:
     """A custom function's `ctx` is its result's `grad_fn`."""
     for name, value in getattr(y.grad_fn, "__dict__", {}).items():
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+        if torch_internals.holds_tensor(value):
             raise Wrong(f"ctx.{name} holds a tensor behind autograd's back: keep it with ctx.save_for_backward.")
 
 

@@ -107,9 +107,9 @@ def race(accesses: list[tuple[str, np.ndarray]]) -> str | None:
 
 
 def find_races(kernel: Any) -> None:
-    from swiglu.course.runtime import internals
+    from swiglu.course.runtime import triton_internals
 
-    with internals.watching(races := Races()):
+    with triton_internals.watching(races := Races()):
         transform(kernel, torch.zeros(128))
     stretches = races.stretches
     for passed, accesses in enumerate(stretches):

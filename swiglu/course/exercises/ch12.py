@@ -47,10 +47,10 @@ class Maximum(Kernel):
     """A kernel that takes a maximum, which the interpreter's NaN in masked-off lanes would not disturb."""
 
     def _grade_values(self, answer: Any, case: str) -> Trace:
-        from swiglu.course.runtime import internals
+        from swiglu.course.runtime import triton_internals
 
         trace = super()._grade_values(answer, case)
-        with internals.undefined_lanes_large():
+        with triton_internals.undefined_lanes_large():
             again = self._trace(answer, self._inputs(case))
         if self._mismatch(again.result, self.reference, case):
             raise Wrong(

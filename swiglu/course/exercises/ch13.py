@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
@@ -15,6 +14,7 @@ from swiglu.course.exercises.ch03 import large
 from swiglu.course.exercises.ch04 import refuse_tensors_on_ctx
 from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value, Wrong
 from swiglu.course.grading.compare import default_tolerance
+from swiglu.course.runtime import torch_internals
 
 AMDAHL = {"faster MLP": 600 / (240 + 360 / 1.2), "free activation": 600 / 570, "needed": 360 / (600 / 1.5 - 240)}
 
@@ -26,7 +26,7 @@ class _Adapted(nn.Linear):
         return super().forward(x) + x.mean(-1, keepdim=True)
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(torch_internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: set[str] = set()

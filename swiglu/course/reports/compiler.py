@@ -25,22 +25,24 @@ class _Collector(Observer):
 
 
 def _calls(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[Call]:
-    from swiglu.course.runtime import internals
+    from swiglu.course.runtime import triton_internals
 
     collector = _Collector()
-    with internals.watching(collector), InsideCustomOps():
+    with triton_internals.watching(collector), InsideCustomOps():
         (function[(1,)] if mode.is_kernel(function) else function)(*args, **kwargs)
-    return [internals.without_data(call) for call in collector.calls]
+    return [triton_internals.without_data(call) for call in collector.calls]
 
 
 def _compile(calls: list[Call], gpu: str) -> list[CompileReport]:
-    from swiglu.course.runtime import internals
+    from swiglu.course.runtime import triton_internals
 
     reports = []
     for call in calls:
         name = call.kernel.fn.__name__
         try:
-            reports.append(CompileReport(name, gpu, call.grid, **internals.compile_call(call, GPUS[gpu][0])))
+            reports.append(CompileReport(name, gpu, call.grid, **triton_internals.compile_call(call, GPUS[gpu][0])))
         except Exception as error:
-            raise CompileError(f"{name} does not compile for {gpu}.\n{internals.explain_compilation(error)}") from None
+            raise CompileError(
+                f"{name} does not compile for {gpu}.\n{triton_internals.explain_compilation(error)}"
+            ) from None
     return reports

@@ -36,12 +36,12 @@ class CompileReport:
     cubin: bytes
 
     def _dump(self, option: str) -> str:
-        from swiglu.course.runtime import internals
+        from swiglu.course.runtime import triton_internals
 
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.cubin)
             file.flush()
-            tool = internals.cuobjdump()
+            tool = triton_internals.cuobjdump()
             path = {"PATH": tool.rpartition("/")[0]}  # it runs nvdisasm, which lies beside it
             return subprocess.run(
                 [tool, option, file.name], env=path, check=True, capture_output=True, text=True

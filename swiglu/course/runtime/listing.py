@@ -4,10 +4,11 @@ import inspect
 import re
 import textwrap
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
-from swiglu.course.runtime import mode
+from torch.library import CustomOpDef
+
+from swiglu.course.runtime import cute_internals, mode, torch_internals
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,17 +31,8 @@ def unwrap(value: Any) -> Any:
     while mode.is_kernel(value):
         value = value.fn
     if inspect.isfunction(value) and mode.is_cute(value):
-        return _as_written(inspect.unwrap(value))
-    return getattr(value, "_init_fn", value) if type(value).__name__ == "CustomOpDef" else value
-
-
-def _as_written(function: Any) -> FunctionType:
-    """CuTe DSL rewrites a function's code when it first compiles it. This is a copy with the code that it had."""
-    code = getattr(function, "_original_code", function.__code__)
-    copy = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__annotations__, copy.__module__ = function.__annotations__, function.__module__
-    return copy
+        return cute_internals.as_written(value)
+    return torch_internals.body(value) if isinstance(value, CustomOpDef) else value
 
 
 def source(*objects: Any) -> Listing:

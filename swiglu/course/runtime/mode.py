@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from swiglu.course.runtime import cute_internals
+
 NO_TRITON = (
     "Triton is not installed. On Linux, run `pip install triton`. It has no wheel for macOS or Windows: there, use a "
     "Linux container, WSL or a hosted notebook. The parts of the course that use only torch work without it."
@@ -22,9 +24,9 @@ def has_triton() -> bool:
 
 def interpreting() -> bool:
     """Whether this process interprets its kernels. Asking imports Triton."""
-    from swiglu.course.runtime import internals
+    from swiglu.course.runtime import triton_internals
 
-    return internals.interpreting()
+    return triton_internals.interpreting()
 
 
 def has_gpu(fp8: bool = False) -> bool:
@@ -40,16 +42,16 @@ def may_use_gpu(fp8: bool = False) -> bool:
 
 def is_kernel(value: Any) -> bool:
     """Whether `value` came from `triton.jit`, in either mode, or from a decorator around it."""
+    # The classes are compared by name, because importing them would fix Triton's mode.
     return any(base.__name__ in ("KernelInterface", "InterpretedFunction") for base in type(value).__mro__)
 
 
 def is_cute(value: Any) -> bool:
     """Whether `value` came from `cute.jit` or `cute.kernel`, or is an object whose `__call__` did."""
     function = getattr(value, "__func__", value) if inspect.isroutine(value) else type(value).__call__
-    return inspect.isfunction(function) and hasattr(function, "_dsl_cls")
+    return inspect.isfunction(function) and cute_internals.is_decorated(function)
 
 
 def is_cute_kernel(value: Any) -> bool:
     """Whether `value` came from `cute.kernel`, and not from `cute.jit`."""
-    wrapper = inspect.isfunction(value) and is_cute(value)
-    return wrapper and inspect.getclosurevars(value).nonlocals.get("executor_name") == "_kernel_helper"
+    return inspect.isfunction(value) and is_cute(value) and cute_internals.is_kernel(value)

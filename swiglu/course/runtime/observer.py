@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from swiglu.course.runtime import torch_internals
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Observer:
         """Called for each `tl.debug_barrier`."""
 
 
-class InsideCustomOps(TorchDispatchMode):
+class InsideCustomOps(torch_internals.DispatchMode):
     """Runs the body of every custom op, for meta tensors too, and passes torch's own operations to `torch_op`."""
 
     def torch_op(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -68,8 +69,4 @@ class InsideCustomOps(TorchDispatchMode):
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         with self:
-            return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch's compiler, which takes seconds
+            return torch_internals.call_cpu_implementation(op, args, kwargs)

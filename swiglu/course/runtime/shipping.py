@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
-from swiglu.course.runtime import listing, mode
+from swiglu.course.runtime import listing, mode, torch_internals
 
 
 def dumps(value: Any, *, device: str = "cpu", data: bool = True) -> bytes:
@@ -56,15 +56,13 @@ class _Pickler(cloudpickle.Pickler):
             elements = _to_bytes(value) if self.data and not value.is_meta else None
             return _tensor, (kind, layout, elements, value.requires_grad)
         elif kind is torch.library.CustomOpDef:
-            definition = value._qualname, value._init_fn, value._schema
-            rules = value._abstract_fn, value._backward_fn, value._setup_context_fn
-            return _custom_op, definition, rules, None, None, _register_rules
+            return torch_internals.reduce(value)
         elif value is torch.ops:  # a module of its own class, which cloudpickle does not take for one
             return getattr, (torch, "ops")
         elif kind.__module__.startswith("triton."):
-            from swiglu.course.runtime import internals
+            from swiglu.course.runtime import triton_internals
 
-            return internals.reduce(value)
+            return triton_internals.reduce(value)
         return super().reducer_override(value)
 
 
@@ -107,17 +105,3 @@ def _cute(function: Any, is_kernel: bool, header_globals: dict[str, Any]) -> Any
 
     function.__globals__.update(header_globals)
     return (cute.kernel if is_kernel else cute.jit)(function)
-
-
-def _custom_op(name: str, function: Any, schema: str) -> Any:
-    arguments = torch._C.parse_schema(name + schema).arguments
-    mutated = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
-    return torch.library.custom_op(name, function, mutates_args=mutated, schema=schema)
-
-
-def _register_rules(op: Any, rules: tuple) -> None:
-    fake, backward, setup_context = rules
-    if fake:
-        op.register_fake(fake)
-    if backward:
-        op.register_autograd(backward, setup_context=setup_context)

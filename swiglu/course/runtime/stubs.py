@@ -8,8 +8,19 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from torch.library import CustomOpDef
+
+from swiglu.course.runtime import torch_internals
 from swiglu.course.runtime.errors import is_readers
 from swiglu.course.runtime.listing import unwrap
+
+# For each kind of wrapper, these attributes hold the functions that it wraps.
+_WRAPPED = {
+    "staticmethod": ("__func__",),
+    "partial": ("func",),
+    "custom_vjp": ("fun", "fwd", "bwd"),
+    "PjitFunction": ("__wrapped__",),
+}
 
 
 def blank(answer: Any) -> str | None:
@@ -34,7 +45,9 @@ def _used(value: Any, seen: set[int]) -> Iterator[types.FunctionType]:
     if id(value) in seen or inspect.ismodule(value):
         return
     seen.add(id(value))
-    parts = [getattr(value, rule, None) for rule in _RULES.get(type(value).__name__, ())]
+    parts = [getattr(value, rule, None) for rule in _WRAPPED.get(type(value).__name__, ())]
+    if isinstance(value, CustomOpDef):
+        parts += torch_internals.rules(value)
     value = unwrap(value)
     if inspect.ismethod(value) or inspect.isbuiltin(value):  # such as an autograd function's `apply`
         parts += [value.__self__, getattr(value, "__func__", None)]
@@ -46,15 +59,6 @@ def _used(value: Any, seen: set[int]) -> Iterator[types.FunctionType]:
         parts += inspect.getclosurevars(value).nonlocals.values()
     for part in parts:
         yield from _used(part, seen)
-
-
-_RULES = {
-    "CustomOpDef": ("_abstract_fn", "_backward_fn", "_setup_context_fn"),
-    "staticmethod": ("__func__",),
-    "partial": ("func",),
-    "custom_vjp": ("fun", "fwd", "bwd"),
-    "PjitFunction": ("__wrapped__",),
-}
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

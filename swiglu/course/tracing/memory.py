@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from swiglu.course.runtime import mode, worker
+from swiglu.course.runtime import mode, torch_internals, worker
 from swiglu.course.runtime.observer import Call, Observer
 from swiglu.course.tracing.tracer import named_tensors, product_flops
 
@@ -76,9 +75,9 @@ def _ledger(function: Callable[..., Tensor], args: tuple) -> Ledger:
     keeper = _Keeper()
     with contextlib.ExitStack() as stack:
         if mode.has_triton():
-            from swiglu.course.runtime import internals
+            from swiglu.course.runtime import triton_internals
 
-            stack.enter_context(internals.watching(keeper))
+            stack.enter_context(triton_internals.watching(keeper))
         with keeper:
             out = function(*args)
         if not isinstance(out, Tensor):
@@ -92,7 +91,7 @@ def _ledger(function: Callable[..., Tensor], args: tuple) -> Ledger:
     return Ledger(keeper.entries, forward, saved, sum(tensor.nbytes for _, tensor in named_tensors(results)))
 
 
-class _Keeper(TorchDispatchMode, Observer):
+class _Keeper(torch_internals.DispatchMode, Observer):
     def __init__(self) -> None:
         super().__init__()
         self.entries: list[Entry] = []
@@ -113,11 +112,7 @@ class _Keeper(TorchDispatchMode, Observer):
         old = {tensor.untyped_storage() for _, tensor in named_tensors([args, kwargs])}
         new = {tensor.untyped_storage() for tensor in results} - old
         self.alive |= new
-        if new or op._schema.is_mutable:
+        if new or torch_internals.mutates(op):
             moved = 0 if "empty" in name else sum(tensor.nbytes for tensor in operands + results)
             self.entries.append(Entry(name, product_flops(name, args, result), moved, self.held()))
         return result
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch's compiler, which takes seconds

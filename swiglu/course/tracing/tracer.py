@@ -65,9 +65,9 @@ def record(call: Callable[[], Any], inputs: dict[str, Any]) -> Trace:
     recorder = _Recorder(list(named.values()))
     with contextlib.ExitStack() as stack:
         if mode.has_triton():
-            from swiglu.course.runtime import internals
+            from swiglu.course.runtime import triton_internals
 
-            stack.enter_context(internals.watching(recorder))
+            stack.enter_context(triton_internals.watching(recorder))
         stack.enter_context(recorder)
         result = call()
     for name, tensor in named_tensors(result, "out"):
