@@ -23,7 +23,7 @@ def each(make: Callable[[], Tensor], count: int = 2) -> Callable[[], tuple]:
 
 
 def vectors(count: int = 2) -> Cases:
-    """Contiguous and one-dimensional."""
+    """Contiguous vectors."""
     return {
         "tiny": each(lambda: randn(4), count),
         "whole blocks": each(lambda: randn(4096), count),
@@ -34,7 +34,7 @@ def vectors(count: int = 2) -> Cases:
 
 
 def matrices(count: int = 2) -> Cases:
-    """Contiguous and two-dimensional."""
+    """Contiguous matrices."""
     return {
         "tiny": each(lambda: randn(2, 4), count),
         "whole blocks": each(lambda: randn(4, 1024), count),

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-MOST_STATES = 200_000
-SHOWN = 14  # events before a fault
+MAX_STATES = 200_000
+EVENTS_SHOWN = 14  # A fault is shown with at most this many of the events that led to it.
 
 
 class Barrier(NamedTuple):
@@ -21,7 +21,7 @@ class Barrier(NamedTuple):
 
 class Operation(NamedTuple):
     kind: str
-    number: int = 0  # a step, a parity or a count of groups
+    number: int = 0  # This is a step, a parity or a count of groups, depending on the kind.
     stage: int = 0
     barrier: Barrier = Barrier("", 0)
 
@@ -45,7 +45,7 @@ class Block:
         self._current: list[Operation] | None = None
 
     def barriers(self, name: str, count: int, arrivals: int) -> list[Barrier]:
-        """So many mbarriers, each of which completes a phase after so many arrivals."""
+        """Make `count` mbarriers, each of which completes a phase after `arrivals` arrivals."""
         made = [Barrier(f"{name}[{i}]", arrivals) for i in range(count)]
         if arrivals < 1 or {b.name for b in made} & {b.name for b in self.created}:
             raise ValueError(f"the barriers {name!r} need a name of their own, and at least one arrival")
@@ -98,32 +98,39 @@ class Block:
 
 @dataclass(repr=False)
 class Finding:
-    """A fault and the events that lead to it, or else the most overlap that the protocol allows."""
+    """A fault and the events that lead to it, or else the most overlap that the protocol allows.
+
+    Attributes:
+        loads: The most loads that are in flight at once.
+        groups: The most wgmma groups that one role has in flight at once.
+        multipliers: The most roles that have wgmma in flight at once.
+        hides_epilogue: Whether one role can start a wgmma during another's epilogue.
+    """
 
     roles: dict[str, list[Operation]]
     fault: str = ""
     events: list[str] = field(default_factory=list)
     states: int = 0
-    loads: int = 0  # in flight at once
-    groups: int = 0  # of wgmma that one role has in flight at once
-    multipliers: int = 0  # roles that have wgmma in flight at once
-    hides_epilogue: bool = False  # whether one role can start a product during another's epilogue
+    loads: int = 0
+    groups: int = 0
+    multipliers: int = 0
+    hides_epilogue: bool = False
 
     def __repr__(self) -> str:
         if not self.fault:
             return (
                 f"Safe in all {self.states:,} states. In flight at once: up to {self.loads} of the loads, and "
-                f"{self.groups} of a role's products."
+                f"{self.groups} of a role's wgmma groups."
             )
-        skipped = [f"({len(self.events) - SHOWN} earlier events)"] * (len(self.events) > SHOWN)
-        return "\n    ".join([f"{self.fault}\nThe shortest way there:", *skipped, *self.events[-SHOWN:]])
+        skipped = [f"({len(self.events) - EVENTS_SHOWN} earlier events)"] * (len(self.events) > EVENTS_SHOWN)
+        return "\n    ".join([f"{self.fault}\nThe shortest way there:", *skipped, *self.events[-EVENTS_SHOWN:]])
 
 
 class _State(NamedTuple):
-    at: tuple[int, ...]  # each role's next operation
-    arrived: tuple[int, ...]  # at each barrier, since it was made
-    flying: tuple[Operation, ...]  # loads
-    held: tuple[tuple[int, int], ...]  # (stage, the last step that was sent to it)
+    at: tuple[int, ...]  # This holds the index of each role's next operation.
+    arrived: tuple[int, ...]  # This counts the arrivals at each barrier since it was made.
+    in_flight: tuple[Operation, ...]  # These loads have been started and have not landed.
+    held: tuple[tuple[int, int], ...]  # This pairs each stage with the last step that was sent to it.
 
 
 def explore(protocol: Callable[..., object], **sizes: int) -> Finding:
@@ -158,8 +165,8 @@ class _Search:
                     paths[after] = (*paths[state], event)
                     queue.append(after)
             self._note_overlap(state)
-            if len(paths) > MOST_STATES:
-                raise ValueError(f"this has more than {MOST_STATES:,} states: try fewer steps, stages or roles")
+            if len(paths) > MAX_STATES:
+                raise ValueError(f"this has more than {MAX_STATES:,} states: try fewer steps, stages or roles")
         self.finding.states = len(paths)
         return self.finding
 
@@ -174,8 +181,8 @@ class _Search:
 
     def _moves(self, state: _State) -> Iterator[tuple[str, _State, str | None]]:
         """Each thing that can happen next: in words, the state after it, and what is wrong with it."""
-        for load in state.flying:
-            landed = state._replace(flying=tuple(other for other in state.flying if other != load))
+        for load in state.in_flight:
+            landed = state._replace(in_flight=tuple(other for other in state.in_flight if other != load))
             yield f"TMA: step {load.number} lands", self._arrive(landed, load.barrier), None
         for role, operation in self._next(state):
             if operation.kind == "wait" and self._phase(state, operation.barrier) % 2 == operation.number:
@@ -185,15 +192,15 @@ class _Search:
                 after = self._arrive(after, operation.barrier)
             if operation.kind == "fetch":
                 held = dict(state.held) | {operation.stage: operation.number}
-                flying = tuple(sorted((*state.flying, operation)))
-                after = after._replace(flying=flying, held=tuple(sorted(held.items())))
+                in_flight = tuple(sorted((*state.in_flight, operation)))
+                after = after._replace(in_flight=in_flight, held=tuple(sorted(held.items())))
             yield f"{self.names[role]}: {operation}", after, self._fault(state, role, operation)
 
     def _fault(self, state: _State, role: int, operation: Operation) -> str | None:
         name, step, stage = self.names[role], operation.number, operation.stage
         held = dict(state.held).get(stage)
         if operation.kind == "multiply":
-            if any(load.stage == stage for load in state.flying):
+            if any(load.stage == stage for load in state.in_flight):
                 return f"Read too early: {name} multiplies stage {stage} while step {held} is still landing in it."
             if held != step:
                 contents = "nothing" if held is None else f"step {held}"
@@ -218,14 +225,14 @@ class _Search:
 
     def _note_overlap(self, state: _State) -> None:
         found, groups = self.finding, [len(self.running[role][at]) for role, at in enumerate(state.at)]
-        found.loads = max(found.loads, len(state.flying))
+        found.loads = max(found.loads, len(state.in_flight))
         found.groups = max([found.groups, *groups])
         found.multipliers = max(found.multipliers, sum(map(bool, groups)))
         found.hides_epilogue |= {"epilogue", "multiply"} <= {operation.kind for _, operation in self._next(state)}
 
 
 def _running(program: list[Operation]) -> Iterator[tuple[Operation, ...]]:
-    """The products that may be unfinished before each operation, and after the last."""
+    """Yields the wgmma groups that may be unfinished before each operation, and after the last."""
     running: tuple[Operation, ...] = ()
     yield running
     for operation in program:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Beside the notebook, or else in the checkout that holds this package.
+# The folder is looked for beside the notebook, and then in the checkout that holds this package.
 FOLDERS = (Path("data"), Path(__file__).parents[2] / "chapters" / "data")
 FILE = "activations.safetensors"
 LAYERS = ("ordinary", "outliers")

@@ -115,13 +115,13 @@ def test_the_untraced_run_compares_every_case():
         worker.interpreted(untraced, cell(ROWS, "* up", "+ up"))
 
 
-def test_a_product_with_limits_on_its_instructions():
+def test_a_gemm_with_limits_on_its_instructions():
     def operands():
         return tuple(cases.randn(64, 128, dtype=torch.bfloat16) for _ in range(2))
 
     def exercise(**limits):
         halves = {"the last K step overwrites the rest.": lambda x, w: x[:, 64:] @ w[:, 64:].T}
-        return Kernel("Product", lambda x, w: x @ w.T, {"two steps": operands}, mistakes=halves, **limits)
+        return Kernel("GEMM", lambda x, w: x @ w.T, {"two steps": operands}, mistakes=halves, **limits)
 
     assert grade(exercise(compiled=Compiled(operands, matrix="wgmma", tma=True)), cell(MATMUL))
     rejected(exercise(), cell(MATMUL, "acc +=", "acc ="), "the last K step")
@@ -130,7 +130,7 @@ def test_a_product_with_limits_on_its_instructions():
         ({"gpu": "A100", "matrix": "wgmma"}, "no wgmma instruction"),
         ({"gpu": "A100", "tma": True}, "does not use TMA"),
         ({"shared": 100}, "bytes of shared memory"),
-        ({"registers": 8}, "registers a thread"),
+        ({"registers": 8}, "registers per thread"),
         ({"has": {"tanh": "it has no tanh."}}, "it has no tanh"),
         ({"lacks": {"wgmma": "it uses tensor cores."}}, "it uses tensor cores"),
     ]:

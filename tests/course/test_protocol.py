@@ -64,6 +64,6 @@ def test_misuse_is_refused(monkeypatch):
         explore(lambda block: block.epilogue())
     with pytest.raises(ValueError, match="a name of their own"):
         explore(lambda block: [block.barriers("full", 1, 1) for _ in range(2)])
-    monkeypatch.setattr(protocol, "MOST_STATES", 10)
+    monkeypatch.setattr(protocol, "MAX_STATES", 10)
     with pytest.raises(ValueError, match="more than 10 states"):
         explore(one_stage)

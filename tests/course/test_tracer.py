@@ -167,7 +167,7 @@ def test_the_packages_packed_kernels_move_the_least_possible(layout):
 
 
 @pytest.mark.parametrize("tokens", [2, 130])
-def test_the_packages_product_reads_both_weights(tokens):
+def test_the_packages_gemm_reads_both_weights(tokens):
     x, (w_gate, w_up) = torch.randn(tokens, 64).bfloat16(), pair(128, 64, dtype=torch.bfloat16)
     t = trace(lambda x, w_gate, w_up: swiglu.gate_up(x, w_gate, w_up, backend="triton"), x, w_gate, w_up)
     assert t["w_gate"].loaded == t["w_up"].loaded >= w_up.nbytes

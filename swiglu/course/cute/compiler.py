@@ -35,7 +35,7 @@ class CuteReport(CompileReport):
 
 
 def fake(value: Any) -> Any:
-    """For a torch tensor, a CuTe one with no data: its very shape and strides, and its alignment up to 16 bytes."""
+    """Turns a torch tensor into a fake CuTe tensor with the same shape, strides and alignment (up to 16 bytes)."""
     if not isinstance(value, torch.Tensor):
         return value
     if value.dtype not in _TYPES:
@@ -45,7 +45,7 @@ def fake(value: Any) -> Any:
 
 
 def build(launcher: Callable, args: Sequence[Any], kwargs: dict[str, Any], gpu: str) -> Any:
-    """`cute.compile`, keeping the PTX and the machine code."""
+    """Calls `cute.compile` for the named GPU, and keeps the PTX and the cubin."""
     capability = GPUS[gpu][0]
     try:
         with tempfile.TemporaryDirectory() as folder:

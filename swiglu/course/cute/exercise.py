@@ -17,7 +17,7 @@ from swiglu.course.reports.report import CompileError
 from swiglu.course.runtime import cute_internals, mode, shipping, worker
 from swiglu.course.tracing.trace import Trace
 
-GPU_SECONDS = 120  # to start a process, compile every case and run it
+GPU_SECONDS = 120  # This must cover starting a process, and compiling and running every case.
 _SPARE_BLOCKS = (
     "Do two threads get the same element, or are there more blocks than tiles? A mode with only one tile has a stride "
     "of 0, so a spare block gets that tile again, coordinates and all."
@@ -67,7 +67,7 @@ class CuteKernel(Function):
         return mode.may_use_gpu() and (not self.hopper or torch.cuda.get_device_capability() == (9, 0))
 
     def _with_outputs(self, inputs: Named) -> Named:
-        """The inputs, and then an output full of NaN for each result of the reference."""
+        """Returns the inputs, and then an output full of NaN for each result of the reference."""
         shapes = self._evaluate(self.reference, {name: tensor.to("meta") for name, tensor in inputs.items()})
         first = next(iter(inputs.values()))
         return inputs | {
@@ -131,10 +131,10 @@ class CuteKernel(Function):
 
 
 def _run_on_gpu(launcher: Callable, tensors: Named) -> Named:
-    """The tensors as the kernel leaves them."""
+    """Runs the kernel on GPU copies of the tensors, and returns those on the CPU."""
     try:
         copies = shipping.loads(shipping.dumps(tensors, device="cuda"))
         cute.compile(launcher, *map(compiler.fake, tensors.values()), options="--enable-tvm-ffi")(*copies.values())
         return {name: tensor.cpu() for name, tensor in copies.items()}
-    except Exception as error:  # such as an illegal address, after which this process cannot use the GPU again
+    except Exception as error:  # After an illegal address, for one, this process cannot use the GPU again.
         raise Wrong(cute_internals.message(error).splitlines()[0]) from None

@@ -7,38 +7,38 @@ from cutlass import cute
 
 from swiglu.course.grading.exercise import Wrong
 
-LARGEST = 2**14  # every coordinate gets looked at
+MAX_SIZE = 2**14  # The graders evaluate a layout at every coordinate, so it must be small.
 
 
 def parse(text: Any) -> cute.Layout:
-    """The layout that a reader wrote, or `Wrong`."""
+    """Returns the layout that a reader wrote, or raises `Wrong`."""
     if isinstance(text, cute.Layout):
         raise Wrong(f'That is the layout itself. Pass it as a string, "{text}".')
     try:
         shape, stride = (ast.literal_eval(half.strip()) for half in text.split(":"))
     except (AttributeError, SyntaxError, ValueError):
         raise Wrong(f'Write a layout as a string, shape:stride, like "(4,2):(1,4)". This is {text!r}.') from None
-    if not _alike(shape, stride):
+    if not _congruent(shape, stride):
         raise Wrong(
             f"In {text}, each size must be a positive integer with one stride to match, nested in the same way."
         )
     layout = cute.make_layout(shape, stride=stride)
-    if cute.size(layout) > LARGEST:
+    if cute.size(layout) > MAX_SIZE:
         raise Wrong(f"{text} has {cute.size(layout):,} elements, which is far too many.")
     return layout
 
 
-def _alike(shape: Any, stride: Any) -> bool:
+def _congruent(shape: Any, stride: Any) -> bool:
     if isinstance(shape, tuple):
-        return isinstance(stride, tuple) and len(shape) == len(stride) > 0 and all(map(_alike, shape, stride))
-    return type(shape) is type(stride) is int and 0 < shape <= LARGEST and abs(stride) < 2**31
+        return isinstance(stride, tuple) and len(shape) == len(stride) > 0 and all(map(_congruent, shape, stride))
+    return type(shape) is type(stride) is int and 0 < shape <= MAX_SIZE and abs(stride) < 2**31
 
 
 def sizes(layout: cute.Layout) -> tuple[int, ...]:
-    """The size of each of its modes."""
+    """The size of each of the layout's modes."""
     return tuple(map(cute.size, layout.shape)) if isinstance(layout.shape, tuple) else (layout.shape,)
 
 
 def offsets(layout: cute.Layout) -> list[int]:
-    """Its value at each index in turn."""
+    """The layout's offset at each index, in order."""
     return [layout(index) for index in range(cute.size(layout))]

@@ -1,4 +1,4 @@
-"""Simulating a CuTe launcher on the CPU, and recording what each thread touches."""
+"""Simulates a CuTe launcher on the CPU, and records what each thread touches."""
 
 import dataclasses
 import inspect
@@ -20,9 +20,10 @@ from swiglu.course.tracing.bounds import OutOfBounds, View, program_name
 from swiglu.course.tracing.trace import Trace
 from swiglu.course.tracing.traffic import Access, Step, TensorTraffic
 
-SECTOR = 32  # bytes
-MOST_THREADS = 2**17
-_APART = 2**44  # bytes between the tensors' simulated addresses, so that a stray access still names its own
+SECTOR_BYTES = 32
+MAX_THREADS = 2**17
+# The tensors' simulated addresses lie this far apart, so that a stray one still tells which tensor was meant.
+_ADDRESS_GAP = 2**44
 
 
 @dataclass
@@ -41,7 +42,7 @@ class _Instruction:
 class CuteTrace(Trace):
     """A trace whose programs are thread blocks. Its result maps a name to each tensor that was written."""
 
-    threads_a_block: int
+    threads_per_block: int
     instructions: list[_Instruction]
 
     @property
@@ -52,7 +53,7 @@ class CuteTrace(Trace):
     @property
     def sector_use(self) -> float:
         """The share of those sectors' bytes that the threads wanted. It is 1 if every access is coalesced."""
-        return self.bytes / (SECTOR * self.sectors)
+        return self.bytes / (SECTOR_BYTES * self.sectors)
 
     def widths(self, kind: str) -> dict[int, int]:
         """The bytes that each "load" or "store" moved, by its width in bits. Code that did not run does not count."""
@@ -64,15 +65,15 @@ class CuteTrace(Trace):
 
     def threads(self, block: int = 0) -> Trace:
         """The trace of one block, by its place in the grid, with its threads as the programs."""
-        first = block * self.threads_a_block
+        first = block * self.threads_per_block
         tensors = {name: dataclasses.replace(tensor, accesses=[]) for name, tensor in self.tensors.items()}
         for one in self.instructions:
             for thread, elements in zip((one.threads - first).tolist(), one.elements, strict=True):
-                if 0 <= thread < self.threads_a_block:
+                if 0 <= thread < self.threads_per_block:
                     tensors[one.name].accesses.append(
                         Access(one.kind, 0, (thread,), elements, one.itemsize * elements.size)
                     )
-        step = _step(self.steps[0].name, (self.threads_a_block,), tensors)
+        step = _step(self.steps[0].name, (self.threads_per_block,), tensors)
         return Trace(self.result, [step], tensors, origin=self.origin, labels=f"the threads of block {block}")
 
 
@@ -84,7 +85,7 @@ def trace(launcher: Callable, /, *args: Any, **kwargs: Any) -> CuteTrace:
 
 
 def record(launcher: Callable, names: list[str], args: tuple, kwargs: dict[str, Any]) -> CuteTrace:
-    """`names` are those of the tensors among the arguments."""
+    """Traces a launcher. `names` gives a name to each tensor among the arguments, in order."""
     values = [*args, *kwargs.values()]
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if any(tensor.is_meta for tensor in tensors):
@@ -94,8 +95,8 @@ def record(launcher: Callable, names: list[str], args: tuple, kwargs: dict[str, 
     report = compiler.compile_report(launcher, *args, **kwargs)
     if None in (*report.grid, *report.block):
         raise Unsupported("a grid that is known only at run time")
-    if (count := math.prod((*report.grid, *report.block))) > MOST_THREADS:
-        raise ValueError(f"it launches {count:,} threads, and a trace takes at most {MOST_THREADS:,}")
+    if (count := math.prod((*report.grid, *report.block))) > MAX_THREADS:
+        raise ValueError(f"it launches {count:,} threads, and a trace takes at most {MAX_THREADS:,}")
 
     # The launcher is folded into its kernel, which then has no parameters but the tensors' addresses.
     def folded(traced: tuple) -> None:
@@ -120,9 +121,11 @@ def record(launcher: Callable, names: list[str], args: tuple, kwargs: dict[str, 
 
 class _Memory:
     def __init__(self, tensors: dict[str, torch.Tensor], report: compiler.CuteReport) -> None:
-        self.tensors, self.report, self.size = tensors, report, math.prod(report.block)
+        self.tensors, self.report, self.block_size = tensors, report, math.prod(report.block)
         self.grid = report.grid[: max([1, *(i + 1 for i, size in enumerate(report.grid) if size > 1)])]
-        self.pointers = [_APART * i + int(t.storage_offset()) * t.itemsize for i, t in enumerate(tensors.values(), 1)]
+        self.pointers = [
+            _ADDRESS_GAP * i + int(t.storage_offset()) * t.itemsize for i, t in enumerate(tensors.values(), 1)
+        ]
         self.instructions: list[_Instruction] = []
 
     def load(self, threads: np.ndarray, addresses: np.ndarray, size: int) -> np.ndarray:
@@ -134,15 +137,15 @@ class _Memory:
         storage[places] = data
 
     def _check(self, kind: str, threads: np.ndarray, addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of the tensor's storage, and which of them each thread accesses."""
-        number = int(np.clip(round(addresses[0] / _APART), 1, len(self.tensors)))
+        """Checks and records an access. Returns the tensor's storage as bytes, and those that each thread accesses."""
+        number = int(np.clip(round(addresses[0] / _ADDRESS_GAP), 1, len(self.tensors)))
         name, tensor = list(self.tensors.items())[number - 1]
-        view, places = View(tensor), np.add.outer(addresses - _APART * number, np.arange(size))
+        view, places = View(tensor), np.add.outer(addresses - _ADDRESS_GAP * number, np.arange(size))
         elements = view.locate(view.storage.data_ptr() + places[:, :: view.itemsize])
         if (stray := (elements < 0) | (addresses % size != 0)[:, None]).any():
             row, column = np.argwhere(stray)[0]
             offset = places[row, 0] // view.itemsize + column - tensor.storage_offset()
-            who = f"Thread {threads[row] % self.size} of block {program_name(self._block(threads[row]))}"
+            who = f"Thread {threads[row] % self.block_size} of block {program_name(self._block(threads[row]))}"
             what = f"{who} was about to {'load' if kind == 'load' else 'store to'} {name} + {offset}"
             if elements[row, column] >= 0:
                 raise OutOfBounds(f"{what} as part of {size} bytes, at an address that is not a multiple of {size}.")
@@ -150,26 +153,28 @@ class _Memory:
                 f"{what}, out of bounds for a tensor of shape {view.shape} and strides {view.strides}.\n"
                 "Is a predicate missing, or does it test the wrong coordinate?"
             )
-        warps = threads // self.size * 32 + threads % self.size // 32
-        sectors = len(set(zip(warps.tolist(), (addresses // SECTOR).tolist(), strict=True)))
+        warps = threads // self.block_size * 32 + threads % self.block_size // 32
+        sectors = len(set(zip(warps.tolist(), (addresses // SECTOR_BYTES).tolist(), strict=True)))
         self.instructions.append(_Instruction(kind, name, threads, elements, view.itemsize, sectors))
         return torch.empty(0, dtype=torch.uint8).set_(view.storage).numpy(), places
 
     def _block(self, thread: int) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(thread // self.size, self.grid, order="F")))
+        return tuple(map(int, np.unravel_index(thread // self.block_size, self.grid, order="F")))
 
     def trace(self) -> CuteTrace:
         tensors = {name: TensorTraffic(tuple(t.shape), t.nbytes, False) for name, t in self.tensors.items()}
         for one in self.instructions:
-            blocks = one.threads // self.size
+            blocks = one.threads // self.block_size
             for block in np.unique(blocks):
                 elements = one.elements[blocks == block].ravel()
-                access = Access(one.kind, 0, self._block(block * self.size), elements, one.itemsize * elements.size)
+                access = Access(
+                    one.kind, 0, self._block(block * self.block_size), elements, one.itemsize * elements.size
+                )
                 tensors[one.name].accesses.append(access)
         written = {name: tensor for name, tensor in self.tensors.items() if tensors[name].stored}
         steps = [_step(self.report.kernel, self.grid, tensors)]
         words = {"origin": "Simulated from the kernel's PTX", "labels": "block ids"}
-        return CuteTrace(written, steps, tensors, self.size, self.instructions, **words)
+        return CuteTrace(written, steps, tensors, self.block_size, self.instructions, **words)
 
 
 def _step(name: str, grid: tuple[int, ...], tensors: dict[str, TensorTraffic]) -> Step:

@@ -61,7 +61,7 @@ def geglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor
 
 
 def with_inner_slope(dz: Callable[[Tensor], Tensor | float]) -> Callable[..., tuple[Tensor, Tensor]]:
-    """GEGLU's backward, given an opinion on the derivative of z."""
+    """Returns GEGLU's backward with `dz` as the derivative of z, the sigmoid's argument."""
 
     def backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         s = torch.sigmoid(A * gate + B * gate**3)

@@ -26,7 +26,7 @@ def gate_up_floor(tokens: int, hidden: int, width: int) -> float:
 def counting(
     x: int = 1, weights: int = 2, outputs: int = 1, flops: int = 4, itemsize: int = 2, join: Callable = floor
 ) -> Callable[[int, int, int], float]:
-    """The floor for someone who counts so many passes over each tensor, and so many FLOPs a term."""
+    """The floor for someone who counts so many passes over each tensor, and so many FLOPs per term."""
     return lambda tokens, hidden, width: join(
         flops * tokens * hidden * width,
         itemsize * (x * tokens * hidden + weights * hidden * width + outputs * tokens * width),
@@ -35,10 +35,10 @@ def counting(
 
 FLOOR_MISTAKES = {
     "there are two weights to read.": counting(weights=1),
-    "there are two products, and each term of each is a multiplication and an addition.": counting(flops=2),
-    "the kernel reads x once, for both products.": counting(x=2),
+    "there are two GEMMs, and each term of each is a multiplication and an addition.": counting(flops=2),
+    "the kernel reads x once, for both GEMMs.": counting(x=2),
     "gate and up stay in registers: only y is written.": counting(outputs=2),
-    "that is two separate products. The fused kernel reads x once, and writes only y.": counting(x=2, outputs=2),
+    "that is two separate GEMMs. The fused kernel reads x once, and writes only y.": counting(x=2, outputs=2),
     "gate and up never go to memory.": counting(outputs=5),
     "y has to be written.": counting(outputs=0),
     "x has to be read.": counting(x=0),
@@ -123,8 +123,8 @@ def judge_timer(device_time: Any) -> None:
 
 VERDICTS = ("memory", "compute", "launch", "mistimed")
 REPORTS = {
-    "a": ("memory", "Count 6 bytes an element, and divide by the bandwidth."),
-    "b": ("memory", "Not every product is compute-bound. Work out both floors: how many FLOPs does a weight get?"),
+    "a": ("memory", "Count 6 bytes per element, and divide by the bandwidth."),
+    "b": ("memory", "Not every GEMM is compute-bound. Work out both floors: how many FLOPs does a weight get?"),
     "c": ("launch", "How long would these bytes take, and what else does wall time include?"),
     "d": ("compute", "Work out both floors. Which is nearer to the time, and is the time above it?"),
     "e": ("mistimed", "Work out the floor, and compare. Could the data have been in the L2 cache?"),
@@ -165,18 +165,17 @@ MYSTERY_MISTAKES: dict[str, Callable] = {
 
 # 02.6
 
-BUDGET = 22  # bytes an element
+MAX_BYTES_PER_ELEMENT = 22
 
 
 def frugal(trace: Trace, gate: Tensor, up: Tensor) -> None:
     ch01.rounded_once(trace, gate, up)
     if trace.launches:
         raise Wrong("That is the cure, but this exercise is about how far torch's own operations can go.")
-    if trace.bytes > BUDGET * gate.numel():
+    if trace.bytes > MAX_BYTES_PER_ELEMENT * gate.numel():
         steps = ", ".join(f"{step.name} {(step.loaded + step.stored) / gate.numel():g}" for step in trace.steps)
-        raise Wrong(
-            f"Right, but it moves {trace.bytes / gate.numel():g} bytes an element ({steps}). Allowed: {BUDGET}."
-        )
+        moved = trace.bytes / gate.numel()
+        raise Wrong(f"Right, but it moves {moved:g} bytes per element ({steps}). Allowed: {MAX_BYTES_PER_ELEMENT}.")
 
 
 EXERCISES: dict[str, Exercise] = {
@@ -184,8 +183,8 @@ EXERCISES: dict[str, Exercise] = {
         "Count the passes",
         {"eager": 32, "fused": 6},
         mistakes={
-            "those are passes, and each moves two bytes an element.": {"eager": 16, "fused": 3},
-            "eager's figure is in passes, and each moves two bytes an element.": {"eager": 16, "fused": 6},
+            "those are passes, and each moves two bytes per element.": {"eager": 16, "fused": 3},
+            "eager's figure is in passes, and each moves two bytes per element.": {"eager": 16, "fused": 6},
             "every operation also writes its result.": {"eager": 18, "fused": 4},
             "each of eager's operations also writes its result.": {"eager": 18, "fused": 6},
             "an operation with a Python number, such as `up + 1`, is a kernel too.": {"eager": 24, "fused": 6},

@@ -28,7 +28,7 @@ def biased(gate: Tensor, up: Tensor, b_gate: Tensor, b_up: Tensor) -> Tensor:
 
 
 def large(*shape: int) -> Tensor:
-    """Something to compile for. It has no memory."""
+    """A bfloat16 meta tensor, which can be compiled for at any size because it has no memory."""
     return torch.empty(shape, dtype=BFLOAT16, device="meta")
 
 

@@ -50,7 +50,7 @@ def reglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def refuse_tensors_on_ctx(y: Tensor) -> None:
-    """A custom function's `ctx` is its result's `grad_fn`."""
+    """Looks for tensors among the attributes of a custom function's `ctx`, which is its result's `grad_fn`."""
     for name, value in getattr(y.grad_fn, "__dict__", {}).items():
         if torch_internals.holds_tensor(value):
             raise Wrong(f"ctx.{name} holds a tensor behind autograd's back: keep it with ctx.save_for_backward.")
@@ -140,7 +140,7 @@ EXERCISES: dict[str, Exercise] = {
         "Price a plan",
         PLAN,
         mistakes={
-            "those are tensors. Each moves two bytes an element.": {key: n // 2 for key, n in PLAN.items()},
+            "those are tensors. Each moves two bytes per element.": {key: n // 2 for key, n in PLAN.items()},
             "a and b have to be written before they can be saved.": PLAN | {"forward": 6},
             "forward still has to write y.": PLAN | {"forward": 8},
             "backward also reads dy.": PLAN | {"backward": 8},

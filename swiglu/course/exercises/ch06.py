@@ -1,4 +1,4 @@
-"""Chapter 06: the fused gate-up product."""
+"""Chapter 06: the fused gate-up GEMM."""
 
 import dataclasses
 import functools
@@ -16,8 +16,9 @@ from swiglu.course.grading.function import Named
 from swiglu.course.tracing.trace import Trace
 
 BFLOAT16 = torch.bfloat16
-ONE_ROUNDING = (2**-7, 1e-3)  # relative and absolute, for float32 sums in any order
-SIZES = {"tiny": (2, 16, 8), "whole tiles": (64, 128, 64), "ragged": (70, 88, 104)}  # tokens, hidden, width
+ONE_ROUNDING = (2**-7, 1e-3)  # These relative and absolute tolerances allow float32 sums in any order.
+# A size is (tokens, hidden, width).
+SIZES = {"tiny": (2, 16, 8), "whole tiles": (64, 128, 64), "ragged": (70, 88, 104)}
 
 
 def operands(tokens: int, hidden: int, width: int) -> tuple[Tensor, ...]:
@@ -109,12 +110,15 @@ def judge_order(tile_at: Callable[..., Any]) -> None:
         for index, (_, j, i) in enumerate(order):
             got = tile_at(index, rows, columns, group)
             if got not in ((i, j), [i, j]):
-                band, number = divmod(index, group * columns)
-                height = min(group, rows - band * group)
+                group_id, number = divmod(index, group * columns)
+                height = min(group, rows - group_id * group)
                 causes = {
-                    (band * group + index % height, j): "the row is counted from tile 0, not from the band's first.",
-                    (band * group + number % group, number // group): (
-                        f"this is the last band, whose height is {height} and not {group}."
+                    (
+                        group_id * group + index % height,
+                        j,
+                    ): "the row is counted from tile 0, not from the group's first.",
+                    (group_id * group + number % group, number // group): (
+                        f"this is the last group, whose height is {height} and not {group}."
                     ),
                 }
                 cause = next((f"\nLikely cause: {text}" for at, text in causes.items() if got in (at, list(at))), "")
@@ -186,7 +190,7 @@ EXERCISES: dict[str, Exercise] = {
             meta((8192, 4096), (28672, 4096)),
             tma=True,
             spills=0,
-            has={"m64n128k16": "its product is not 128 columns wide. Use one accumulator, of shape [64, 128]."},
+            has={"m64n128k16": "its wgmma is not 128 columns wide. Use one accumulator, of shape [64, 128]."},
         ),
     ),
     "06.5": Exercise("The order, in arithmetic", judge=judge_order, seconds=2),

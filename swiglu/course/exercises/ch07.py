@@ -16,7 +16,7 @@ from swiglu.course.tracing.memory import ledger
 from swiglu.course.tracing.trace import Trace
 
 MIB = 2**20
-SMALL = {"tiny": (2, 3, 4), "square": (6, 6, 6), "larger": (33, 20, 52)}  # tokens, hidden, width
+SMALL = {"tiny": (2, 3, 4), "square": (6, 6, 6), "larger": (33, 20, 52)}  # A size is (tokens, hidden, width).
 FLOAT32 = (1e-4, 1e-4)
 
 
@@ -39,19 +39,19 @@ def frozen(d_out: Tensor, gate: Tensor, up: Tensor, w_gate: Tensor, w_up: Tensor
 
 
 FROZEN_MISTAKES: dict[str, Callable] = {
-    "x feeds both gate and up, so dx is a sum of two products. The one through up is missing.": (
+    "x feeds both gate and up, so dx is a sum of two GEMMs. The one through up is missing.": (
         lambda d, g, u, wg, wu, wd: frozen(d, g, u, wg, 0 * wu, wd)
     ),
-    "x feeds both gate and up, so dx is a sum of two products. The one through gate is missing.": (
+    "x feeds both gate and up, so dx is a sum of two GEMMs. The one through gate is missing.": (
         lambda d, g, u, wg, wu, wd: frozen(d, g, u, 0 * wg, wu, wd)
     ),
     "d_gate is multiplied by w_up, and d_up by w_gate.": lambda d, g, u, wg, wu, wd: frozen(d, g, u, wu, wg, wd),
 }
 
 
-def three_products(trace: Trace, d_out: Tensor, gate: Tensor, *_: Tensor) -> None:
-    if (products := trace.flops / (2 * d_out.numel() * gate.shape[1])) > 3:
-        raise Wrong(f"Right, but it does {products:g} products, and three are enough.")
+def three_gemms(trace: Trace, d_out: Tensor, gate: Tensor, *_: Tensor) -> None:
+    if (gemms := trace.flops / (2 * d_out.numel() * gate.shape[1])) > 3:
+        raise Wrong(f"Right, but it does {gemms:g} GEMMs, and three are enough.")
 
 
 def saved_mib(tensors: float, layers: int = 24, itemsize: int = 2, inputs: int = 1) -> float:
@@ -62,9 +62,9 @@ def saved_by_each(**changes: int) -> dict[str, float]:
     return {name: saved_mib(tensors, **changes) for name, tensors in (("eager", 4), ("rebuild", 2), ("recompute", 0))}
 
 
-def nine_products(trace: Trace, x: Tensor, w_gate: Tensor, *_: Tensor) -> None:
-    if (products := trace.flops / (2 * x.numel() * len(w_gate))) > 9:
-        raise Wrong(f"Right, but the step does {products:g} products. Save gate and up, and nine are enough.")
+def nine_gemms(trace: Trace, x: Tensor, w_gate: Tensor, *_: Tensor) -> None:
+    if (gemms := trace.flops / (2 * x.numel() * len(w_gate))) > 9:
+        raise Wrong(f"Right, but the step does {gemms:g} GEMMs. Save gate and up, and nine are enough.")
 
 
 def judge_held(answer: Callable[..., Tensor]) -> None:
@@ -137,11 +137,11 @@ def judge_budget(answer: Callable[..., Tensor]) -> None:
             f"Right, but at Llama's size it holds {book.working / MIB:.0f} MiB besides dx, during {peak.name}. "
             "Allowed: 100. Are the chunks too large, or is the last chunk still alive when the next is made?"
         )
-    if (products := book.flops / (2 * 8192 * 4096 * 14336)) > 5:
-        raise Wrong(f"Right, but it does {products:g} products, and five are enough.")
+    if (gemms := book.flops / (2 * 8192 * 4096 * 14336)) > 5:
+        raise Wrong(f"Right, but it does {gemms:g} GEMMs, and five are enough.")
     if (intensity := book.flops / sum(entry.moved for entry in book.entries if entry.flops)) < 400:
         raise Wrong(
-            f"Right, but its products do {intensity:.0f} FLOPs a byte, and should do 400. "
+            f"Right, but its GEMMs do {intensity:.0f} FLOPs per byte, and should do 400. "
             "Each chunk reads all the weights again, so make the chunks larger."
         )
     worker.interpreted(judge_rounding, answer)
@@ -154,7 +154,7 @@ EXERCISES: dict[str, Exercise] = {
         sized(frozen_operands, SMALL),
         mistakes=FROZEN_MISTAKES,
         tolerance=FLOAT32,
-        verify=three_products,
+        verify=three_gemms,
     ),
     "07.2": Value(
         "A whole model's bill",
@@ -173,7 +173,7 @@ EXERCISES: dict[str, Exercise] = {
         tolerance=FLOAT32,
         gradients=True,
         saved=lambda x, w_gate, *_: 2 * len(x) * len(w_gate) * x.itemsize,
-        verify=nine_products,
+        verify=nine_gemms,
         judge=judge_held,
     ),
     "07.4": Kernel(

@@ -1,4 +1,4 @@
-"""Chapter 08's graders."""
+"""Chapter 08: Pallas kernels for a TPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -111,7 +111,7 @@ EXERCISES: dict[str, Exercise] = {
         dtype=torch.float32,
         tolerance=(1e-4, 1e-3),
         mistakes={"each block's sum is rounded to bfloat16. Convert to float32 before you add.": rounded_sums},
-        large=meta(65536, 14336, 1),  # too tall for a block to hold whole columns
+        large=meta(65536, 14336, 1),  # This is too tall for a block to hold whole columns.
         traffic=lambda d_gate: d_gate.nbytes + 4 * d_gate.shape[1],
         transfer=512 * KIB,
     ),

@@ -1,4 +1,4 @@
-"""Chapter 09's graders."""
+"""Chapter 09: inline PTX, a JAX primitive, and races between threads."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +37,7 @@ def large(dtype: torch.dtype) -> Callable[[], tuple]:
 
 
 def scaled(even: float, odd: float) -> Callable[[Tensor], Tensor]:
-    """The packed SiLU with these in place of its two halves."""
+    """The packed SiLU with these in place of the 0.5 for the even and for the odd elements."""
 
     def variant(gate: Tensor) -> Tensor:
         h = gate * torch.tensor([even, odd], dtype=gate.dtype).repeat(len(gate))[: len(gate)]
@@ -49,7 +49,7 @@ def scaled(even: float, odd: float) -> Callable[[Tensor], Tensor]:
 # 09.3
 
 ELEMENTS = 8192 * 14336
-UNITS_US, MEMORY_US = ELEMENTS / (132 * 16 * 1980), 6 * ELEMENTS / 3.07e6
+SFU_US, MEMORY_US = ELEMENTS / (132 * 16 * 1980), 6 * ELEMENTS / 3.07e6
 
 
 def times(sigmoid: float, tanh: float, whole: float) -> dict[str, float]:
@@ -82,10 +82,11 @@ def transform(kernel: Any, y: Tensor) -> Tensor:
 
 
 class Races(Observer):
-    """Follows one program, taking each place in a block for a thread. It finds races, and barriers that part none."""
+    """Records one program's accesses between its barriers. Each position in a block is taken for a thread."""
 
     def __init__(self) -> None:
-        self.stretches: list[list[tuple[str, np.ndarray]]] = [[]]  # the accesses from one barrier to the next
+        # Each stretch holds the accesses from one barrier to the next.
+        self.stretches: list[list[tuple[str, np.ndarray]]] = [[]]
 
     def access(self, kind: str, program: tuple[int, ...], number: int, addresses: np.ndarray, size: int) -> None:
         self.stretches[-1].append((kind, addresses))
@@ -155,7 +156,8 @@ EXERCISES: dict[str, Exercise] = {
         exact,
         {"tiny": each(lambda: randn(4, dtype=torch.float16), 1), "ragged": each(lambda: randn(3001).half(), 1)},
         run=activate,
-        tolerance=(4e-3, 4e-3),  # 1 + tanh cancels, which the chapter goes on to measure
+        # The tolerance is loose because 1 + tanh cancels, which the chapter goes on to measure.
+        tolerance=(4e-3, 4e-3),
         mistakes={
             "the constant is not 0.5 in float16, and it fills only the low 16 bits.": scaled(1.75, 0),
             "those are the bits of 0.5 in bfloat16. Read as float16 they are 1.75.": scaled(1.75, 1.75),
@@ -165,15 +167,15 @@ EXERCISES: dict[str, Exercise] = {
     ),
     "09.3": Value(
         "Predict the gain",
-        times(2 * UNITS_US, UNITS_US, MEMORY_US),
+        times(2 * SFU_US, SFU_US, MEMORY_US),
         rtol=0.02,
         mistakes={
             "the times are added, but arithmetic goes on while loads are in flight.": times(
-                2 * UNITS_US, UNITS_US, MEMORY_US + UNITS_US
+                2 * SFU_US, SFU_US, MEMORY_US + SFU_US
             ),
-            "the kernel has to move its bytes too.": times(2 * UNITS_US, UNITS_US, UNITS_US),
-            "`y` is stored too, which makes 6 bytes an element.": times(2 * UNITS_US, UNITS_US, MEMORY_US * 4 / 6),
-            "a sigmoid takes two special functions.": times(UNITS_US, UNITS_US, MEMORY_US),
+            "the kernel has to move its bytes too.": times(2 * SFU_US, SFU_US, SFU_US),
+            "`y` is stored too, which makes 6 bytes per element.": times(2 * SFU_US, SFU_US, MEMORY_US * 4 / 6),
+            "a sigmoid takes two SFU instructions.": times(SFU_US, SFU_US, MEMORY_US),
         },
     ),
     "09.4": Exercise("A primitive with two operands", judge=judge_primitive),

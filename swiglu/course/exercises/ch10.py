@@ -156,7 +156,7 @@ def large(*shape: int, count: int = 2) -> Callable[[], tuple]:
 
 
 def efficient(trace: CuteTrace, *inputs: Tensor, store_bits: int = 128, spare: int = 0, advice: str = "") -> None:
-    """Nothing read twice, all but `spare` bytes each way in vectors, and whole sectors where rows allow it."""
+    """Checks that nothing is read twice, all but `spare` bytes each way are in vectors, and warps coalesce."""
     for name, tensor in trace.tensors.items():
         if tensor.loaded > tensor.bytes:
             raise Wrong(f"Right, but it reads {name} {tensor.loaded / tensor.bytes:.3g} times over.")
@@ -202,7 +202,7 @@ EXERCISES: dict[str, Exercise] = {
     "10.6": CuteKernel(
         "Interleaved",
         interleaved,
-        # The first has two vectors a row, to tell the mistakes apart. Only many rows expose a warp that runs downwards.
+        # The first has two vectors per row, to tell the mistakes apart. Only a tall one exposes uncoalesced warps.
         bfloat16(1, small=(2, 16), tiny=(1, 8), aligned=(32, 256), ragged=(5, 344), tall=(67, 24), wide=(2, 4104)),
         mistakes={
             "gate and up are swapped: the gates are at the even indices.": lambda h: swiglu(h[:, 1::2], h[:, 0::2]),

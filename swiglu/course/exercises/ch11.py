@@ -30,7 +30,7 @@ ROWS, ROW_BYTES = 32, 64
 
 
 def passes(addresses: list[int]) -> int:
-    """How many passes shared memory needs for 16 bytes at each of these."""
+    """How many passes shared memory needs for 16 bytes at each address. More than one is a bank conflict."""
     return max(Counter(address // 16 % 8 for address in addresses).values())
 
 
@@ -58,7 +58,7 @@ def judge_swizzle(swizzle: Callable[[int], int]) -> None:
 
 # 11.2
 
-TOKENS, COLUMNS, BK = 64, 128, 64  # the weights' rows alternate between gate and up
+TOKENS, COLUMNS, BK = 64, 128, 64  # The weight's rows alternate between gate and up.
 
 
 def swizzled(rows: int) -> cute.ComposedLayout:
@@ -133,38 +133,38 @@ def with_step(step: Any) -> Callable:
     return launcher
 
 
-# An instruction, and the operand that matters.
+# Each pattern matches an instruction, and captures the operand that matters.
 EVENTS = {
     "expect": r"mbarrier\.arrive\.expect_tx.*, (\S+);",
     "copy": r"cp\.async\.bulk\.tensor()",
     "wait": r"mbarrier\.try_wait\.parity[^\]]*\], ([^,;]+)",
     "fence": r"wgmma\.fence()",
-    "products": r"wgmma\.mma_async()",
+    "wgmma": r"wgmma\.mma_async()",
     "commit": r"wgmma\.commit_group()",
     "wait_group": r"wgmma\.wait_group\S* (\d+)",
     "sync": r"\bbar(?:rier)?(?:\.cta)?\.sync()",
 }
-# What each event must be followed by, and why.
+# Each key is an event and one that must follow it. Its value is the feedback if that one does not.
 ORDER = {
-    ("expect", "wait"): "nothing waits for the barrier after the bytes have been announced.",
+    ("expect", "wait"): "nothing waits for the barrier after expect_tx.",
     ("copy", "wait"): "nothing waits for the copies after they have been started.",
-    ("wait", "products"): "the products do not come after the wait for their data.",
-    ("fence", "products"): "no wgmma.fence comes before the products.",
-    ("products", "commit"): "no commit_group follows the products, so they are in no group, and no wait covers them.",
-    ("commit", "wait_group"): "no wait_group follows the commit, so the products may still be reading the stage.",
+    ("wait", "wgmma"): "the wgmmas do not come after the wait for their data.",
+    ("fence", "wgmma"): "no wgmma.fence comes before the wgmmas.",
+    ("wgmma", "commit"): "no commit_group follows the wgmmas, so they are in no group, and no wait covers them.",
+    ("commit", "wait_group"): "no wait_group follows the commit, so the wgmmas may still be reading the stage.",
 }
 
 
 class Event(NamedTuple):
     name: str
-    operand: int | None  # if it is a constant
-    conditions: frozenset[int]  # the lines of the branches that can skip it
+    operand: int | None  # This is None unless the operand is a constant.
+    conditions: frozenset[int]  # These are the line numbers of the branches that can skip the instruction.
 
 
 def events(report: CompileReport) -> list[Event]:
     """The barrier, copy and matrix instructions in order."""
     constants: dict[str, str] = {}
-    branches: dict[int, str] = {}  # those whose label is still to come
+    branches: dict[int, str] = {}  # A branch stays here until its label is reached.
     found = []
     for number, text in enumerate(report.ptx.splitlines()):
         line = " ".join(text.partition("//")[0].split())
@@ -184,19 +184,20 @@ class ThreeSteps(Compiled):
     """Reads the PTX of a K loop of three steps."""
 
     def fault(self, report: CompileReport) -> str | None:
-        found = events(report)[1:]  # after the barrier that follows the mbarrier's creation
-        announced, parities, left = (
+        # The first event is the block-wide barrier after the mbarrier's initialisation, and not the reader's.
+        found = events(report)[1:]
+        expected_bytes, parities, left = (
             [n for name, n, _ in found if name == kind] for kind in ("expect", "wait", "wait_group")
         )
-        if announced != [size := 2 * (TOKENS + COLUMNS) * BK] * 3:
-            units = " The count is of bytes, and not of elements." * (size // 2 in announced)
-            return f"its three steps announce {announced} bytes, which is not what their copies bring.{units}"
+        if expected_bytes != [size := 2 * (TOKENS + COLUMNS) * BK] * 3:
+            units = " The count is of bytes, and not of elements." * (size // 2 in expected_bytes)
+            return f"its three steps expect {expected_bytes} bytes, which is not what their copies bring.{units}"
         if parities != [0, 1, 0]:
             return f"its three steps wait for the parities {parities}. Which phase of the barrier does each step end?"
         if any(left):
             return "wait_group leaves a group running, which is still reading the only stage when it is refilled."
         names = [event.name for event in found]
-        if (names.count("copy"), names.count("products")) != (3 * 2, 3 * BK // 16):
+        if (names.count("copy"), names.count("wgmma")) != (3 * 2, 3 * BK // 16):
             return "it does not call `copy` once and `products` once in each step."
         first = names[: len(names) // 3]
         for (earlier, later), why in ORDER.items():
@@ -205,14 +206,14 @@ class ThreeSteps(Compiled):
         if found[names.index("expect")].conditions <= found[names.index("copy")].conditions:
             return (
                 "every thread that calls `copy` also arrives at the barrier, which expects one arrival. A whole warp "
-                "calls `copy`, and only one of its threads may announce the bytes."
+                "calls `copy`, and only one of its threads may arrive with expect_tx."
             )
         if any(event.name == "sync" and event.conditions for event in found):
             return "sync_threads stands inside an `if`. It waits for every thread of the block, so all must come to it."
         if "sync" not in itertools.takewhile(lambda name: name != "copy", names[names.index("wait_group") :]):
             return (
                 "no barrier for the whole block follows wait_group. Warp 0 knows only that its own share of the "
-                "products is done, and would send the next step into a stage that three warps are still reading."
+                "wgmmas is done, and would send the next step into a stage that three warps are still reading."
             )
         return super().fault(report)
 
@@ -233,7 +234,7 @@ def interleaved(x: Tensor, w: Tensor) -> Tensor:
     return silu(x @ w[0::2].T) * (x @ w[1::2].T)
 
 
-def product(m: int, k: int, n: int) -> tuple[Tensor, Tensor]:
+def gemm_operands(m: int, k: int, n: int) -> tuple[Tensor, Tensor]:
     return randn(m, k, dtype=BFLOAT16), randn(2 * n, k, dtype=BFLOAT16, scale=k**-0.5)
 
 
@@ -241,7 +242,7 @@ def product(m: int, k: int, n: int) -> tuple[Tensor, Tensor]:
 
 
 def safe(protocol: Callable, **sizes: int) -> tuple[Finding, str]:
-    """The finding of a protocol that has no fault, and the words for these sizes."""
+    """Raises `Wrong` at a fault. Otherwise returns the finding, and the words with which feedback names the sizes."""
     found, words = explore(protocol, **sizes), "With " + ", ".join(f"{name}={size}" for name, size in sizes.items())
     if found.fault:
         raise Wrong(f"{words}. {found}")
@@ -261,7 +262,7 @@ def check_work(found: Finding, words: str, expected: list[list[list[int]]], stag
             if operation.kind == "epilogue":
                 tiles.append([])
         if tiles.pop():
-            raise Wrong(f"{words}, no epilogue follows the last products of {name}.")
+            raise Wrong(f"{words}, no epilogue follows the last wgmma of {name}.")
         work += [tiles] * bool(tiles)
     if sorted(work) != (expected := sorted(filter(None, expected))):
         raise Wrong(f"{words}, the consumers' tiles are made of the steps {work}, and should be of {expected}.")
@@ -274,7 +275,7 @@ def check_overlap(found: Finding, words: str, stages: int) -> None:
         raise Wrong(f"Safe, but slow. {words}, a consumer never starts one step before its last has finished.")
 
 
-def judge_sharing(protocol: Callable) -> None:
+def judge_cooperative(protocol: Callable) -> None:
     for tiles, steps, stages in (1, 1, 2), (1, 3, 2), (2, 2, 2), (3, 1, 2), (2, 4, 3):
         found, words = safe(protocol, tiles=tiles, steps=steps, stages=stages)
         everything = [list(range(tile * steps, (tile + 1) * steps)) for tile in range(tiles)]
@@ -282,7 +283,7 @@ def judge_sharing(protocol: Callable) -> None:
     check_overlap(found, words, stages)
 
 
-def judge_turns(protocol: Callable) -> None:
+def judge_ping_pong(protocol: Callable) -> None:
     # A tile longer than the ring shows a hand-over that comes too soon, and many consumers show too few barriers.
     two = (2, 1, 2, 2), (2, 3, 2, 2), (2, 6, 1, 2), (2, 2, 5, 2)
     for consumers, tiles, steps, stages in *two, (3, 7, 1, 2), (4, 5, 1, 2), (6, 6, 1, 2), (3, 4, 3, 3):
@@ -362,15 +363,15 @@ EXERCISES: dict[str, Exercise] = {
     "11.2": OneStep(
         "Four faults in one step",
         interleaved,
-        {"ragged": partial(product, 150, 264, 72)},
+        {"ragged": partial(gemm_operands, 150, 264, 72)},
         build=with_step,
         simulate=False,
         hopper=True,
         tolerance=(2**-6, 1e-3),
         compiled=ThreeSteps(lambda: tuple(torch.empty(n, 3 * BK, dtype=BFLOAT16, device="meta") for n in (64, 128))),
     ),
-    "11.3": Exercise("Two consumers, one tile", judge=judge_sharing),
-    "11.4": Exercise("Any number of turns", judge=judge_turns),
+    "11.3": Exercise("Two consumers, one tile", judge=judge_cooperative),
+    "11.4": Exercise("Any number of turns", judge=judge_ping_pong),
     "11.5": Exercise("Runs of tiles", judge=judge_runs),
     "11.6": Exercise("The budget", judge=judge_budget),
 }

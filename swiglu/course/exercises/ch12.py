@@ -1,4 +1,4 @@
-"""Chapter 12: FP8 formats, scales, the maximum across programs, live rows and the FP8 product."""
+"""Chapter 12: FP8 formats, scales, amax across programs, live rows and the FP8 GEMM."""
 
 import math
 from collections.abc import Callable
@@ -60,9 +60,9 @@ class Maximum(Kernel):
         return trace
 
 
-def by_token(gate: Tensor, up: Tensor, largest: Callable = torch.abs, tiny: float = TINY) -> tuple[Tensor, Tensor]:
+def per_token(gate: Tensor, up: Tensor, magnitude: Callable = torch.abs, tiny: float = TINY) -> tuple[Tensor, Tensor]:
     y = swiglu(gate, up)
-    scales = largest(y).amax(1, keepdim=True) / MAX + tiny
+    scales = magnitude(y).amax(1, keepdim=True) / MAX + tiny
     return (y / scales).clamp(-MAX, MAX), scales
 
 
@@ -84,8 +84,8 @@ def quantised(x: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     return (x / expected).clamp(-MAX, MAX), x.abs().nan_to_num(math.inf, math.inf).max() / MAX
 
 
-def measuring(largest: Callable[[Tensor, Tensor], Tensor]) -> Callable:
-    return lambda x, expected: (quantised(x, expected)[0], largest(x, expected) / MAX)
+def with_amax(amax: Callable[[Tensor, Tensor], Tensor]) -> Callable:
+    return lambda x, expected: (quantised(x, expected)[0], amax(x, expected) / MAX)
 
 
 def holding(value: float, n: int, at: int) -> Callable[[], tuple]:
@@ -198,7 +198,7 @@ EXERCISES: dict[str, Exercise] = {
     ),
     "12.2": Maximum(
         "A scale for each token",
-        by_token,
+        per_token,
         {
             "tiny": tokens(3, 4),
             "an outlier": tokens(4, 1536, first=1000),
@@ -209,12 +209,12 @@ EXERCISES: dict[str, Exercise] = {
         dtypes={"q": E4M3, "scales": FLOAT32},
         tolerance=tolerance,
         mistakes={
-            "that is the largest value, and the scale must fit the largest magnitude.": (
-                lambda gate, up: by_token(gate, up, torch.clone)
+            "that is the largest value, and the scale must fit amax, the largest magnitude.": (
+                lambda gate, up: per_token(gate, up, torch.clone)
             ),
-            "a scale of zero makes 0 / 0. Add 1e-30 to it.": lambda gate, up: by_token(gate, up, tiny=0),
+            "a scale of zero makes 0 / 0. Add 1e-30 to it.": lambda gate, up: per_token(gate, up, tiny=0),
             "y is stored without being divided by its scale.": (
-                lambda gate, up: (swiglu(gate, up), by_token(gate, up)[1])
+                lambda gate, up: (swiglu(gate, up), per_token(gate, up)[1])
             ),
         },
         traffic=1,
@@ -235,20 +235,20 @@ EXERCISES: dict[str, Exercise] = {
         dtypes={"q": E4M3},
         tolerance=tolerance,
         mistakes={
-            "the NaN is kept, but should be reported as inf.": measuring(lambda x, expected: x.abs().max()),
+            "the NaN is kept, but should be reported as inf.": with_amax(lambda x, expected: x.abs().max()),
             "the maximum is taken after clamping, so it can never show that anything was clipped.": (
-                measuring(lambda x, expected: x.abs().max().clamp(max=MAX * expected))
+                with_amax(lambda x, expected: x.abs().max().clamp(max=MAX * expected))
             ),
             "`.to(tl.int32)` converts the value. To read its bits, pass bitcast=True.": (
-                measuring(lambda x, expected: x.abs().max().floor())
+                with_amax(lambda x, expected: x.abs().max().floor())
             ),
-            "a negative value can be the largest in magnitude.": measuring(lambda x, expected: x.max()),
-            "a floating-point maximum passes over a NaN.": measuring(lambda x, expected: x.nan_to_num(0).abs().max()),
+            "a negative value can be the largest in magnitude.": with_amax(lambda x, expected: x.max()),
+            "a floating-point maximum passes over a NaN.": with_amax(lambda x, expected: x.nan_to_num(0).abs().max()),
             "a clamp turns NaN into one of its limits, unless it is told to propagate NaN.": (
                 lambda x, expected: quantised(x.nan_to_num(-math.inf), expected)
             ),
             "the maximum takes in masked-off lanes, which a load without `other=` leaves undefined.": (
-                measuring(lambda x, expected: x.new_tensor(math.inf))
+                with_amax(lambda x, expected: x.new_tensor(math.inf))
             ),
         },
         torch_ops=("zeros", "new_zeros"),

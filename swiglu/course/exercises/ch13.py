@@ -37,7 +37,7 @@ class _Watch(torch_internals.DispatchMode):
 
 
 def _variants() -> dict[str, tuple[Callable[[Any], object], str]]:
-    """What is done to a plain MLP, and why an answer would then go wrong."""
+    """Maps each case to a change to a plain MLP, and to the likely cause if an answer then goes wrong."""
 
     def replace(name: str, kind: type[nn.Linear], bias: bool) -> Callable[[Any], None]:
         inputs, outputs = (10, 6) if name == "down_proj" else (6, 10)
@@ -102,7 +102,7 @@ def capglu_step(gate: Tensor, up: Tensor, beta: Tensor, dy: Tensor) -> tuple[Ten
 def _step(gate: Tensor, up: Tensor, beta: Tensor, dy: Tensor, slip: str = "") -> tuple[Tensor, ...]:
     """y and the three gradients. `slip` names a mistake to make."""
     s, t = torch.sigmoid(beta * gate), torch.tanh(up / 4)
-    dz = dy * 4 * t * gate * s * (1 - s)  # the gradient of beta · gate
+    dz = dy * 4 * t * gate * s * (1 - s)  # This is the gradient with respect to z = beta · gate.
     d_gate = dy * 4 * t * s + dz * (1 if slip == "chain" else beta)
     d_up = dy * gate * s * (1 - t * t) * (4 if slip == "four" else 1)
     terms = dz if slip == "gate" else dz * gate
@@ -179,9 +179,9 @@ def tolerance(dtype: torch.dtype) -> tuple[float, float]:
     return max(default_tolerance(dtype)[0], 2e-4), 5e-4
 
 
-def traffic(wide: int, rows: int) -> Callable[..., int]:
-    """So many tensors like the gate, and so many like beta for every 8 tokens."""
-    return lambda gate, up, beta: wide * gate.nbytes + (rows * -(-len(gate) // 8) + rows - 1) * beta.nbytes
+def traffic(matrices: int, rows: int) -> Callable[..., int]:
+    """Allows `matrices` tensors of the gate's size, and `rows` of beta's size for every 8 tokens."""
+    return lambda gate, up, beta: matrices * gate.nbytes + (rows * -(-len(gate) // 8) + rows - 1) * beta.nbytes
 
 
 def honest(function: Callable[..., Tensor], *args: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ def _compare(where: str, got: Any, a: np.ndarray, b: np.ndarray) -> None:
 
 def _check_tracing(divide: Callable[..., Any]) -> None:
     def trace(*args: Any) -> Any:
-        return jax.make_jaxpr(lambda a, b: divide(a, b))(*args)  # a new function, for which JAX has nothing cached
+        # The lambda is a new function, for which JAX has nothing cached.
+        return jax.make_jaxpr(lambda a, b: divide(a, b))(*args)
 
     try:
         program = trace(VECTOR, VECTOR)
@@ -70,7 +71,7 @@ def _kernel(divide: Callable[..., Any]) -> ir.Module:
         raise Wrong("Right on the CPU, but it has no lowering for Mosaic GPU: see `register_lowering_rule`.") from None
     (call,) = (op for op in _operations(program.operation) if op.name == "stablehlo.custom_call")
     context = program.context
-    context.allow_unregistered_dialects = True  # the kernel is stored under names that no compiler pass knows
+    context.allow_unregistered_dialects = True  # The kernel is stored under names that no compiler pass knows.
     return ir.Module.parse(call.attributes["mhlo.backend_config"]["module"].value_bytes, context)
 
 

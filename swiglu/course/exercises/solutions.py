@@ -5,7 +5,7 @@ from pathlib import Path
 from swiglu.course import exercises
 from swiglu.course.runtime.listing import Listing
 
-# Beside the notebook, or else in the checkout that holds this package.
+# The folder is looked for beside the notebook, and then in the checkout that holds this package.
 FOLDERS = (Path("solutions"), Path(__file__).parents[3] / "chapters" / "solutions")
 
 

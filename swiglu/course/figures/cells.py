@@ -12,7 +12,7 @@ from swiglu.bench import style
 BLUE, ORANGE, GREEN, PURPLE, RED, IDLE = "#9CC8E4", "#F5D08A", "#9BD9C5", "#E8C0D6", "#F0A98A", "#F1F1F1"
 TINTS = BLUE, ORANGE, GREEN, PURPLE
 
-Cell = tuple[object, str]  # a label and a colour
+Cell = tuple[object, str]  # A cell is a label and a colour.
 
 
 def canvas(left: float, right: float, bottom: float, inches: float, note: str) -> Axes:
@@ -44,5 +44,5 @@ def arrow(axes: Axes, start: tuple[float, float], end: tuple[float, float]) -> N
 
 
 def fences(axes: Axes, xs: Sequence[float], top: float, bottom: float) -> None:
-    """Upright lines, where sectors or vectors begin."""
+    """Vertical lines, where sectors or vectors begin."""
     axes.vlines(xs, top - 0.15, bottom + 0.15, color=style.INK, linewidth=1)

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 from swiglu.bench import style
 from swiglu.course.figures.sketch import arrow, box, canvas, label
 
-Events = Sequence[Mapping[str, Any]]  # each has a name, a start and a duration in µs
+Events = Sequence[Mapping[str, Any]]  # Each event has a name, a start and a duration in µs.
 
 
 def gpu() -> None:
@@ -16,7 +16,7 @@ def gpu() -> None:
     axes = canvas(3.9)
     box(axes, (1.45, 0.05), (5.7, 3.8), fill=0.03)
     label(axes, (1.55, 3.7), "the device: an H100", font=10, align="left")
-    for left, name in (1.6, "multiprocessor 1"), (4.7, "multiprocessor 132"):
+    for left, name in (1.6, "SM 1"), (4.7, "SM 132"):
         box(axes, (left, 1.85), (2.3, 1.7), fill=0.05)
         label(axes, (left + 1.15, 3.41), name)
         box(axes, (left + 0.1, 2.8), (1.0, 0.45), "128 float32\ncores", style.ORANGE)
@@ -35,7 +35,7 @@ def gpu() -> None:
 
 
 def trips() -> None:
-    """The tensors that cross between memory and the multiprocessors, unfused and fused."""
+    """The tensors that cross between memory and the SMs, unfused and fused."""
     axes = canvas(2.35)
     for left, width, title in (0.65, 3.85, "eager: five passes"), (4.85, 2.3, "fused: three passes"):
         box(axes, (left, 0.1), (width, 0.6), fill=0.06)
@@ -84,7 +84,7 @@ def timeline(traces: Mapping[str, Mapping[str, Events]]) -> None:
         for y, side in enumerate(["device", "host"]):
             for event in trace[side]:
                 name = short(event["name"])
-                color = {"product": style.SKY, "silu": style.ORANGE, "mul": style.GREEN}.get(name, style.PURPLE)
+                color = {"GEMM": style.SKY, "silu": style.ORANGE, "mul": style.GREEN}.get(name, style.PURPLE)
                 axes.barh(y, event["µs"], 0.75, event["start"], color=color, label=name, edgecolor="white", lw=0.5)
         axes.set(title=title, yticks=[0, 1], yticklabels=["device", "host"], ylim=(-0.5, 1.5), xlim=(0, span * 1.01))
     rows[-1, 0].set_xlabel("µs")
@@ -93,6 +93,6 @@ def timeline(traces: Mapping[str, Mapping[str, Events]]) -> None:
 
 
 def short(name: str) -> str:
-    """A word for an operation or a kernel of the MLP. A memset counts with the product that it prepares."""
+    """A word for an operation or a kernel of the MLP. A memset counts with the GEMM that it prepares."""
     words = {"triton": "fused", "silu": "silu", "MulFunctor": "mul", "aten::mul": "mul"}
-    return next((word for part, word in words.items() if part in name), "product")
+    return next((word for part, word in words.items() if part in name), "GEMM")

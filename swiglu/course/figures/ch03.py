@@ -52,7 +52,8 @@ def threads() -> None:
 def sectors() -> None:
     """What one load instruction of one warp touches, for four ways of sharing out the elements."""
     axes = canvas(-0.3, 48.3, 10.3, 3.5, "Diagram: bfloat16. Labels are threads, and black lines part the sectors")
-    patterns = {  # a thread's first element is `step` after the last one's, and it loads `width`
+    # In (step, width), threads start `step` elements apart, and each loads `width` of them.
+    patterns = {
         "Vectors": (8, 8),
         "Single elements, side by side": (1, 1),
         "Single elements, eight apart": (8, 1),

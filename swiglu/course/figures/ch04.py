@@ -23,7 +23,7 @@ def plans() -> None:
                 x, moved = x + len(cells) + 0.3, moved + 2 * len(cells)
         text(axes, -0.1, y + 3.7, "held", "right", 8)
         strip(axes, 0, y + 3.2, [(tensor, IDLE) for tensor in held.split()])
-        text(axes, -1.4, y + 0.4, f"{name}: {moved} bytes moved and {2 * len(held.split())} held, an element", size=10)
+        text(axes, -1.4, y + 0.4, f"{name}: {moved} bytes moved and {2 * len(held.split())} held, per element", size=10)
 
 
 def broadcast() -> None:

@@ -14,7 +14,7 @@ from swiglu.course.profiles.charts import modelled
 
 
 def tiling() -> None:
-    """One tile of the product, and the strips and blocks that feed it."""
+    """One tile of the GEMM, and the strips and blocks that feed it."""
     axes = canvas(3.5)
     for corner, size in (((0.7, 0.2), (1.4, 1.4)), ((2.3, 1.8), (2.1, 1.4)), ((2.3, 0.2), (2.1, 1.4))):
         box(axes, corner, size, fill=0.05)
@@ -29,7 +29,7 @@ def tiling() -> None:
     for at, text in (names | {(0.5, 1.07): "BM", (1.22, 1.36): "BK", (3.52, 3.32): "BN", (3.17, 2.67): "BK"}).items():
         label(axes, at, text)
     label(
-        axes, (4.7, 2.5), "A program walks along K.\nAt each step it loads one block\nof x and one of w,", align="left"
+        axes, (4.7, 2.5), "A program loops over K.\nAt each step it loads one block\nof x and one of w,", align="left"
     )
     label(
         axes, (4.7, 1.07), "and adds their product to its tile,\nwhich stays in registers\nuntil the end.", align="left"
@@ -52,7 +52,7 @@ def _time(axes: Axes) -> None:
 
 
 def pipeline() -> None:
-    """Loads and products, taking turns and overlapped."""
+    """Loads and dots, one after the other and then pipelined."""
     axes = canvas(3.3)
     _lanes(axes, 3.1, "One stage: load, wait, multiply", ["buffer", "tensor cores"])
     for step in range(4):
@@ -68,7 +68,7 @@ def pipeline() -> None:
 
 
 def persistence() -> None:
-    """Two tiles on one multiprocessor, by two programs and by one."""
+    """Two tiles on one SM, by two programs and by one."""
     axes = canvas(3.2)
     for top, title, period in ((3.0, "A program for each tile", 2.85), (1.55, "One persistent program", 2.25)):
         _lanes(axes, top, title, ["first loads", "tensor cores", "epilogue"])
@@ -80,7 +80,7 @@ def persistence() -> None:
 
 
 def wide() -> None:
-    """One descriptor over both weights, and one accumulator for both products."""
+    """One descriptor over both weights, and one accumulator for both GEMMs."""
     axes = canvas(2.7)
     for bottom, name, color in ((1.5, "w_gate", BLUE), (0.3, "w_up", ORANGE)):
         box(axes, (0.75, bottom), (1.2, 0.9), color=color, fill=0.08)

@@ -19,7 +19,7 @@ def dataflow() -> None:
     axes = canvas(3.1)
     columns = (0.7, 2.45, 4.35, 6.2)
     rows = {2.45: ("x", "gate, up", "y", "out"), 0.35: ("dx", "d_gate, d_up", "dy", "d_out")}
-    steps = "2 products", "elementwise", "1 product"
+    steps = "2 GEMMs", "elementwise", "1 GEMM"
     for bottom, names in rows.items():
         for column, name, color in zip(columns, names, (GREEN, BLUE, BLUE, GREEN), strict=True):
             box(axes, (column - 0.47, bottom), (0.94, 0.36), name, color)
@@ -27,7 +27,7 @@ def dataflow() -> None:
             ends = (left + 0.5, bottom + 0.18), (right - 0.5, bottom + 0.18)
             arrow(axes, *ends, heads="-|>" if bottom > 1 else "<|-")
             label(axes, ((left + right) / 2, bottom + (0.47 if bottom > 1 else -0.12)), step, GREY, font=8)
-    for left, right, name in ((0.7, 2.45, "dw_gate, dw_up\n2 products"), (4.35, 6.2, "dw_down\n1 product")):
+    for left, right, name in ((0.7, 2.45, "dw_gate, dw_up\n2 GEMMs"), (4.35, 6.2, "dw_down\n1 GEMM")):
         middle = (left + right) / 2
         box(axes, (middle - 0.6, 1.35), (1.2, 0.46), name, PURPLE)
         arrow(axes, (left, 2.42), (middle - 0.2, 1.84), ORANGE)
@@ -67,7 +67,7 @@ def memory(books: Mapping[str, Ledger]) -> None:
     figure, (forward, between, backward) = plt.subplots(1, 3, figsize=(7.2, 3.9), sharey=True, width_ratios=(3, 1, 7))
     _, bandwidth, peak = H100
     for index, (name, book) in enumerate(books.items()):
-        width = max(1.2, 3.6 - 1.2 * index)  # thinner each time, so that lines that coincide all show
+        width = max(1.2, 3.6 - 1.2 * index)  # Each line is thinner than the last, so that lines that coincide all show.
         for axes, entries in ((forward, book.entries[: book.forward]), (backward, book.entries[book.forward :])):
             ends = np.cumsum([0, *(max(e.flops / peak, e.moved / bandwidth) / 1e9 for e in entries)])
             held = [entry.held / MIB for entry in entries]

@@ -6,20 +6,20 @@ from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, PURPLE, Cell,
 
 
 def machines() -> None:
-    """A GPU's many small multiprocessors, beside a TPU's one large core."""
+    """A GPU's many small SMs, beside a TPU's one large core."""
     axes = sketch.canvas(2.9)
     for x, name, memory in ((0.1, "H100", "HBM: 80 GB at 3.35 TB/s"), (3.8, "TPU v5e", "HBM: 16 GB at 0.82 TB/s")):
         sketch.label(axes, (x, 2.75), name, font=11, align="left")
         sketch.box(axes, (x, 0.1), (3.3, 0.4), memory)
     for i in range(132):
         sketch.box(axes, (0.1 + i % 22 * 0.15, 1.35 + i // 22 * 0.15), (0.12, 0.12), color=style.BLUE)
-    sketch.label(axes, (1.75, 2.42), "132 multiprocessors, each running many programs")
+    sketch.label(axes, (1.75, 2.42), "132 SMs, each running many programs")
     for x in (0.2, 0.5, 0.8, 2.7, 3.0, 3.3):
         sketch.arrow(axes, (x, 0.5), (x, 1.3), heads="<|-|>")
     sketch.label(axes, (1.75, 0.9), "the kernel's own\nloads and stores")
     sketch.label(axes, (5.45, 2.42), "one core, running one grid step at a time")
-    sketch.box(axes, (3.8, 1.8), (1.6, 0.42), "vector unit", style.BLUE)
-    sketch.box(axes, (5.5, 1.8), (1.6, 0.42), "matrix units", style.BLUE)
+    sketch.box(axes, (3.8, 1.8), (1.6, 0.42), "vector unit (VPU)", style.BLUE)
+    sketch.box(axes, (5.5, 1.8), (1.6, 0.42), "matrix units (MXUs)", style.BLUE)
     sketch.box(axes, (3.8, 1.3), (3.3, 0.4), "VMEM: 128 MiB", style.ORANGE)
     sketch.arrow(axes, (4.5, 0.5), (4.5, 1.3), heads="<|-|>")
     sketch.label(axes, (4.7, 0.9), "copies of whole blocks,\nin the background", align="left")
@@ -50,7 +50,7 @@ def pipeline(steps: int = 5) -> None:
 
 
 def reduction() -> None:
-    """The steps of a product's grid, in order, and what happens to the sums in each."""
+    """The steps of a GEMM's grid, in order, and what happens to the sums in each."""
     axes = canvas(-1.2, 6.05, 5.8, 2.2, "Diagram: a grid of (1, 2, 3). Time runs to the right")
     colours = [(GREEN, PURPLE)[step // 3] for step in range(6)]
     rows = {

@@ -11,16 +11,16 @@ from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, RED, canvas, 
 
 
 def units() -> None:
-    """What one multiprocessor can do in a clock cycle."""
-    axes = canvas(-0.3, 40, 5.8, 1.6, "Diagram: results in one clock cycle of one H100 multiprocessor")
-    for x, columns, colour, name in ((0, 32, BLUE, "128 multiply-adds"), (34, 4, ORANGE, "16 special")):
+    """What one SM can do in a clock cycle."""
+    axes = canvas(-0.3, 40, 5.8, 1.6, "Diagram: results in one clock cycle of one H100 SM")
+    for x, columns, colour, name in ((0, 32, BLUE, "128 multiply-adds"), (34, 4, ORANGE, "16 on SFUs")):
         text(axes, x, 0.6, name)
         for row in range(4):
             strip(axes, x, 1.4 + row, [("", colour)] * columns)
 
 
 def packed() -> None:
-    """Two bfloat16 numbers, widened or left as they are."""
+    """Two bfloat16 numbers, upcast or left as they are."""
     axes = canvas(-7, 17.2, 4.2, 1.7, "Diagram: each outlined box is one 32-bit register")
     rows = {
         "as loaded": [[("gate[1]", ORANGE), ("gate[0]", BLUE)]],

@@ -11,13 +11,13 @@ from swiglu.course.cute import scratchpad
 from swiglu.course.cute.notation import offsets, parse, sizes
 from swiglu.course.figures.cells import BLUE, IDLE, RED, TINTS, Cell, canvas, fences, strip, text
 
-Panel = tuple[str, Sequence[Sequence[Cell]]]  # a title, and rows of cells
+Panel = tuple[str, Sequence[Sequence[Cell]]]  # A panel is a title and rows of cells.
 
 
 def _side_by_side(panels: Sequence[Panel], note: str, gap: float = 1.2) -> Any:
     widths = [max(len(rows[0]), 5) for _, rows in panels]
     across = max(sum(widths) + gap * (len(panels) - 1), 8)
-    cell = min(0.36, 7 / across)  # inches
+    cell = min(0.36, 7 / across)  # This is the side of a cell, in inches.
     top = 0.2 * max(title.count("\n") + 1 for title, _ in panels) / cell + 0.2
     down = top + max(len(rows) for _, rows in panels)
     axes, x = canvas(0, across, down, cell * down + 0.35, f"Diagram: {note}"), 0.0

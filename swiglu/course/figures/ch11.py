@@ -13,7 +13,7 @@ from swiglu.course.figures import sketch
 from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, PURPLE, RED, TINTS, canvas, strip, text
 from swiglu.course.profiles.charts import modelled
 
-DPI = 72  # for the figures with large lettering, to keep the notebook small
+DPI = 72  # Figures with large lettering use a low resolution, to keep the notebook small.
 
 
 def banks(panels: Mapping[str, Callable[[int], int]]) -> None:
@@ -35,11 +35,11 @@ def mbarrier() -> None:
     """One barrier through its first phase."""
     steps = [
         ("created", 0, 1, 0),
-        ("a thread\nannounces", 0, 0, 40),
+        ("arrive with\nexpect_tx", 0, 0, 40),
         ("w_gate\nlands", 0, 0, 28),
         ("x\nlands", 0, 0, 12),
         ("w_up\nlands", 1, 1, 0),
-        ("a thread\nannounces", 1, 0, 40),
+        ("arrive with\nexpect_tx", 1, 0, 40),
     ]
     axes = canvas(-1.5, len(steps), 6.5, 2.3, "Diagram: the state after each event. Copies may land in any order")
     axes.figure.set_dpi(DPI)
@@ -109,36 +109,36 @@ DESIGNS = {
     "A producer, and persistence": Design(4, True, 1),
     "Two consumers in turn": Design(4, True, 2),
 }
-TILES, STEPS, LATENCY, EPILOGUE, SHOWN = 4, 6, 2, 3, 45  # times are in steps of the tensor cores
+TILES, STEPS, LATENCY, EPILOGUE, SHOWN = 4, 6, 2, 3, 45  # The unit of time is one step of the tensor cores.
 
 
 def _schedule(design: Design) -> tuple[list[float], list[float], list[float]]:
-    """When each load starts, each step's products, and each epilogue. Everything is as early as it may be."""
+    """When each load starts, each step's wgmmas, and each epilogue. Everything is as early as it may be."""
     loads: list[float] = []
-    products: list[float] = []
+    wgmmas: list[float] = []
     epilogues: list[float] = []
     for step in range(TILES * STEPS):
         tile = step // STEPS
-        stage_free = products[step - design.stages] + 1 if step >= design.stages else 0
+        stage_free = wgmmas[step - design.stages] + 1 if step >= design.stages else 0
         consumer_free = epilogues[tile - design.consumers] + EPILOGUE if tile >= design.consumers else 0
         loads.append(max(stage_free, 0 if design.persistent else consumer_free))
-        products.append(max(loads[-1] + LATENCY, consumer_free, products[-1] + 1 if step else 0))
+        wgmmas.append(max(loads[-1] + LATENCY, consumer_free, wgmmas[-1] + 1 if step else 0))
         if step % STEPS == STEPS - 1:
-            epilogues.append(products[-1] + 1)
-    return loads, products, epilogues
+            epilogues.append(wgmmas[-1] + 1)
+    return loads, wgmmas, epilogues
 
 
 def timelines(*names: str) -> None:
-    """One multiprocessor's first four tiles, in each of these designs."""
+    """One SM's first four tiles, in each of these designs."""
     style.use()
     _, panels = plt.subplots(len(names), figsize=(7.2, 0.55 + 1.25 * len(names)), dpi=DPI, sharex=True, squeeze=False)
     for (axes,), name in zip(panels, names, strict=True):
         design = DESIGNS[name]
-        loads, products, epilogues = _schedule(design)
-        for step, (load, product) in enumerate(zip(loads, products, strict=True)):
+        loads, wgmmas, epilogues = _schedule(design)
+        for step, (load, wgmma) in enumerate(zip(loads, wgmmas, strict=True)):
             colour = TINTS[step // STEPS]
             _bar(axes, load, LATENCY, step % design.stages / 4 - 0.5, 0.22, colour)
-            _bar(axes, product, 1, 0.7, 0.7, colour)
+            _bar(axes, wgmma, 1, 0.7, 0.7, colour)
         for tile, start in enumerate(epilogues):
             _bar(axes, start, EPILOGUE, 1.6, 0.7, TINTS[tile])
         busy = STEPS / (epilogues[-1] - epilogues[-2])
@@ -162,7 +162,7 @@ def measured(runs: Mapping[str, tuple[int, Sequence[Sequence[int]]]], tiles: int
         for tile, (start, end) in enumerate(epilogues[: tiles + 1]):
             lane = tile % consumers
             _bar(axes, start / 1000, (end - start) / 1000, lane - 0.4, 0.8, PURPLE)
-            if tile:  # a K loop starts once its consumer is free, and the one before it has ended
+            if tile:  # A K loop starts once its consumer is free, and the K loop before it has ended.
                 loop = max(epilogues[tile - consumers][1] if tile >= consumers else 0, epilogues[tile - 1][0])
                 _bar(axes, loop / 1000, (start - loop) / 1000, lane - 0.4, 0.8, GREEN)
                 axes.text((loop + start) / 2000, lane, f"tile {tile}", ha="center", va="center", size=8)

@@ -63,7 +63,7 @@ def reduction() -> None:
     """Twelve tiles' maxima, on their way through three programs to one address."""
     tiles = [3, 1, 4, 2, 9, 2, 6, 5, 3, 5, 8, 7]
     axes = canvas(-4.6, 12.1, 7.1, 2.7, "Diagram: colours are programs")
-    for y, words in (0.5, "each tile's largest |y|"), (3.5, "each program's,\nin registers"), (6.5, "in memory"):
+    for y, words in (0.5, "each tile's amax"), (3.5, "each program's,\nin registers"), (6.5, "in memory"):
         text(axes, -0.3, y, words, "right")
     strip(axes, 0, 0, [(value, TINTS[tile % 3]) for tile, value in enumerate(tiles)], 9)
     for program in range(3):

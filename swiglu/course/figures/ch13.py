@@ -13,8 +13,8 @@ from swiglu.course.profiles.charts import caption
 def layer() -> None:
     """A decoder layer, and the part of it that this book is about."""
     axes = canvas(1.75)
-    parts = (("norm", 0.5), ("q, k, v\nproducts", 0.75), ("attention", 0.75), ("output\nproduct", 0.7), ("norm", 0.5))
-    ours = (("gate, up\nproducts", 0.8), ("activation", 0.8), ("down\nproduct", 0.7))
+    parts = (("norm", 0.5), ("q, k, v\nGEMMs", 0.75), ("attention", 0.75), ("output\nGEMM", 0.7), ("norm", 0.5))
+    ours = (("gate, up\nGEMMs", 0.8), ("activation", 0.8), ("down\nGEMM", 0.7))
     left, end, edges = 0.22, 0.02, []
     for index, (name, size) in enumerate(parts + ours):
         color = GREY if index < len(parts) else ORANGE if name == "activation" else BLUE
@@ -22,7 +22,8 @@ def layer() -> None:
         arrow(axes, (end, 0.8), (left, 0.8))
         edges.append(left)
         end = left + size
-        left = end + (0.36 if index == 3 else 0.13)  # room for the two bypasses to meet
+        # The larger gap leaves room for the two residual connections to meet.
+        left = end + (0.36 if index == 3 else 0.13)
     arrow(axes, (end, 0.8), (left + 0.12, 0.8))
     for start, end in ((edges[0] - 0.16, edges[4] - 0.27), (edges[4] - 0.16, left - 0.04)):
         axes.plot([start, start, end], [0.8, 1.35, 1.35], color=GREY, linewidth=0.9)

@@ -17,7 +17,7 @@ class Mismatch:
 
 
 def default_tolerance(dtype: torch.dtype) -> tuple[float, float]:
-    """Relative and absolute. In 16 bits that leaves room for a few roundings, and none for a wrong formula."""
+    """Returns rtol and atol. In 16 bits they leave room for a few roundings, and none for a wrong formula."""
     if not dtype.is_floating_point:
         return 0, 0
     return {8: (1e-9, 1e-12), 4: (1e-5, 1e-5)}.get(dtype.itemsize, (2 * torch.finfo(dtype).eps, 1e-4))

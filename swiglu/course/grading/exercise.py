@@ -26,7 +26,7 @@ def attempt(call: Callable[[], Any], seconds: float) -> Any:
             return call()
     except (Wrong, NotAttempted):
         raise
-    except errors.TookTooLong as error:  # the line that it happened to be on differs from run to run
+    except errors.TookTooLong as error:  # No line is named, because the one that it was on differs from run to run.
         raise Wrong(f"Your code was {error}") from None
     except Exception as error:
         if stubs.is_stub(error):

@@ -95,7 +95,7 @@ class Function(Exercise):
             names = [*inspect.signature(self.reference).parameters, INCOMING]
             inputs = dict(zip(names, make(), strict=False))
             if self.gradients and INCOMING not in inputs:
-                out = self.reference(*map(_widen, inputs.values()))
+                out = self.reference(*map(_upcast, inputs.values()))
                 make_gradient = functools.partial(torch.empty, device="meta") if out.is_meta else randn
                 inputs[INCOMING] = make_gradient(*out.shape, dtype=self._dtype(inputs))
         return inputs
@@ -144,7 +144,7 @@ class Function(Exercise):
     def _mismatch(self, got: Named, function: Callable, case: str) -> compare.Mismatch | None:
         inputs = self._inputs(case)
         dtype = self._dtype(inputs)
-        for name, expected in self._evaluate(function, {k: _widen(v) for k, v in inputs.items()}).items():
+        for name, expected in self._evaluate(function, {k: _upcast(v) for k, v in inputs.items()}).items():
             if name == "saved":
                 continue
             own = inputs[name.removeprefix("d_")].dtype if self.gradients and name != "out" else dtype
@@ -209,7 +209,7 @@ def in_case(title: str, inputs: Named) -> Iterator[None]:
 
 
 def _blame_program(trace: Trace, found: compare.Mismatch) -> tuple[str, str | None]:
-    """A sentence on the program behind a wrong element, and the cause if the trace shows it."""
+    """Returns a sentence on the program behind a wrong element, and the cause if the trace shows it."""
     if found.index is None or not trace.launches or found.output not in trace.tensors:
         return "", None
     tensor = trace[found.output]
@@ -238,5 +238,5 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _widen(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     return value.double() if _is_float(value) else value

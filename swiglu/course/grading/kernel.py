@@ -50,8 +50,8 @@ class Compiled:
                     "neighbouring elements, and the compiler must know that they are aligned and masked together."
                 )
         for resource, unit in (
-            ("spills", "bytes of spills a thread"),
-            ("registers", "registers a thread"),
+            ("spills", "bytes of spills per thread"),
+            ("registers", "registers per thread"),
             ("shared", "bytes of shared memory"),
         ):
             most = getattr(self, resource)
@@ -115,7 +115,7 @@ class Kernel(Function):
     def _check_traffic(self, trace: Trace, inputs: Named, outputs: Named, limit: float | Callable[..., int]) -> None:
         if callable(limit):
             allowed = limit(*arguments(inputs))
-        else:  # every element counts, since even a broadcast one is requested once for each use
+        else:  # Every element counts, since even a broadcast one is requested once for each use.
             allowed = int(limit * sum(tensor.nbytes for _, tensor in tracer.named_tensors([inputs, outputs])))
         if trace.bytes <= allowed:
             return

@@ -12,7 +12,8 @@ __all__ = ["gpu_profile", "lowered", "lowered_for_tpu", "plan", "setup", "tpu_pr
 
 def setup() -> bool:
     """Run TPU kernels on a TPU if there is one, and interpreted on the CPU if not. Returns `interpret` for them."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of any GPU's memory
+    # By default, JAX takes most of a GPU's memory as it starts.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if has_tpu():
         print(f"Kernels run on the TPU: {jax.devices()[0].device_kind}.")
         return False

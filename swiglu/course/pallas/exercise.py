@@ -18,10 +18,12 @@ from swiglu.course.reports.report import CompileError
 from swiglu.course.tracing.bounds import OutOfBounds
 from swiglu.course.tracing.trace import Trace
 
-BUFFER_BUDGET = 16 * 2**20  # half of the package's VMEM budget. The rest is left for the compiler's temporaries
-ONE_ROUNDING = (1.01 * 2**-8, 1e-6)  # to bfloat16: relative and absolute
+# Buffers get half of the package's VMEM budget. The rest is left for the compiler's temporaries.
+BUFFER_BUDGET = 16 * 2**20
+ONE_ROUNDING = (1.01 * 2**-8, 1e-6)  # These relative and absolute tolerances allow one rounding to bfloat16.
 
-_CAUSES = {  # of JAX's errors
+# Each key is a part of one of JAX's error messages, and its value is the likely cause.
+_CAUSES = {
     "Invalid dtype for `swap`": "a store does not convert. Round with `.astype(ref.dtype)` first.",
     "Attempted boolean conversion": "Python's `if` cannot look at a traced value. Use `@pl.when` or `jnp.where`.",
     "Custom VJP bwd rule must produce": "the backward rule must return a tuple, with a gradient for each input.",
@@ -73,7 +75,7 @@ class Pallas(Function):
                 raise Wrong(str(error)) from None
             except Exception as error:
                 error.__notes__ = [f"Likely cause: {cause}" for words, cause in _CAUSES.items() if words in str(error)]
-                raise  # without JAX's own note, which is about a traceback that the reader is not shown
+                raise  # JAX's own note is now gone: it is about a traceback that the reader is not shown.
 
         found = attempt(find, self.seconds)
         for hazard in filter(None, (plan.hazard() for plan in found)):

@@ -22,7 +22,7 @@ from swiglu.course.tracing.traffic import Access, Step, TensorTraffic
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_STEPS = 2**20
+MAX_STEPS = 2**20
 
 
 def size(nbytes: float) -> str:
@@ -194,7 +194,8 @@ def overriding(function: Callable[..., Any], interpret: bool, calls: list[tuple]
         return call
 
     def overridden(*args: Any) -> Any:
-        with mock.patch.object(pl, "pallas_call", pallas_call), jax.disable_jit():  # jit would replay an earlier trace
+        # Under jit, JAX would replay an earlier trace without calling `pallas_call`.
+        with mock.patch.object(pl, "pallas_call", pallas_call), jax.disable_jit():
             return function(*args)
 
     return overridden
@@ -204,15 +205,15 @@ def _plan(kernel: Callable[..., None], inputs: list[Any], outputs: list[Any], op
     if "grid_spec" in options:
         raise ValueError("the course's tools read grid, in_specs and out_specs, and not a grid_spec")
     grid = tuple(np.atleast_1d(options.get("grid", ())).tolist())
-    if not 0 < (steps := math.prod(grid)) <= MOST_STEPS:
-        raise ValueError(f"the grid is {grid}, which makes {steps:,} steps. These tools take 1 to {MOST_STEPS:,}")
+    if not 0 < (steps := math.prod(grid)) <= MAX_STEPS:
+        raise ValueError(f"the grid is {grid}, which makes {steps:,} steps. These tools take 1 to {MAX_STEPS:,}")
     ids = np.indices(grid).reshape(len(grid), steps)
     parameters = inspect.signature(kernel).parameters.values()
     names = iter([p.name.removesuffix("_ref") for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD])
     operands: list[Operand] = []
     for arrays, key in ((inputs, "in_specs"), (outputs, "out_specs")):
         specs = jax.tree.leaves(options.get(key)) or [pl.BlockSpec()]
-        for x, spec in zip(arrays, specs * len(arrays), strict=False):  # one spec may stand for all
+        for x, spec in zip(arrays, specs * len(arrays), strict=False):  # One spec may stand for all the arrays.
             block = tuple(1 if n is None else n for n in spec.block_shape or x.shape)
             index = spec.index_map(*ids) if spec.index_map else (0,) * x.ndim
             indices = np.stack([np.broadcast_to(i, steps) for i in jax.tree.leaves(index)], axis=1)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from swiglu.course.runtime.listing import Listing
 
-# Compute capability, and the KiB of shared memory that one program may have (CUDA C++ Programming Guide).
+# Each GPU has its compute capability, and the KiB of shared memory that one program may use (CUDA Programming Guide).
 GPUS = {"A100": (80, 163), "RTX 3090": (86, 99), "L4": (89, 99), "RTX 4090": (89, 99), "H100": (90, 227)}
 GPUS |= {"H200": GPUS["H100"], "B200": (100, 227)}
 
@@ -42,7 +42,7 @@ class CompileReport:
             file.write(self.cubin)
             file.flush()
             tool = triton_internals.cuobjdump()
-            path = {"PATH": tool.rpartition("/")[0]}  # it runs nvdisasm, which lies beside it
+            path = {"PATH": tool.rpartition("/")[0]}  # The tool runs nvdisasm, which lies beside it.
             return subprocess.run(
                 [tool, option, file.name], env=path, check=True, capture_output=True, text=True
             ).stdout
@@ -53,7 +53,7 @@ class CompileReport:
 
     @functools.cached_property
     def sass(self) -> str:
-        """The machine code, one instruction a line."""
+        """The SASS, which is the machine code, with one instruction per line."""
         return "\n".join(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", self._dump("--dump-sass")))
 
     @property
@@ -131,8 +131,8 @@ class CompileReport:
 
         kib = GPUS[self.gpu][1]
         return {
-            "registers": f"{self.registers} a thread",
-            "spills": f"{self.spills} bytes a thread" if self.spills else "none",
+            "registers": f"{self.registers} per thread",
+            "spills": f"{self.spills} bytes per thread" if self.spills else "none",
             "shared memory": f"{self.shared:,} bytes" + f", which is over this GPU's {1024 * kib:,}" * (not self.fits),
             "global loads": widths(self.loads, "shared"),
             "global stores": widths(self.stores, "global"),

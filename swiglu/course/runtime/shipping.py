@@ -29,7 +29,8 @@ def dumps(value: Any, *, device: str = "cpu", data: bool = True) -> bytes:
 
 def loads(message: bytes) -> Any:
     sources, body = pickle.loads(message)
-    for filename, lines in sources.items():  # Triton reads a kernel's source, and a cell's exists only in this cache
+    # Triton reads a kernel's source, and a cell's source exists only in this cache.
+    for filename, lines in sources.items():
         linecache.cache[filename] = (0, None, lines, filename)
     return pickle.loads(body)
 
@@ -44,10 +45,11 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(value)
         if kind is types.CodeType:
             self.sources[value.co_filename] = linecache.getlines(value.co_filename)
-            return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file name
+            return marshal.loads, (marshal.dumps(value),)  # Left to itself, cloudpickle would drop the file name.
         elif kind is types.FunctionType and value.__module__ == "__main__" and mode.is_cute(value):
             return _cute, (function := listing.unwrap(value), mode.is_cute_kernel(value), _header_globals(function))
-        elif kind is torch.device and value.type == "cuda":  # what course.setup() returned
+        elif kind is torch.device and value.type == "cuda":
+            # A cell's code may name the device that course.setup() returned.
             return torch.device, (self.device,)
         elif kind is torch.UntypedStorage:
             return _storage, (value.nbytes(), "meta" if value.device.type == "meta" else self.device)
@@ -57,7 +59,7 @@ class _Pickler(cloudpickle.Pickler):
             return _tensor, (kind, layout, elements, value.requires_grad)
         elif kind is torch.library.CustomOpDef:
             return torch_internals.reduce(value)
-        elif value is torch.ops:  # a module of its own class, which cloudpickle does not take for one
+        elif value is torch.ops:  # This module has a class of its own, so cloudpickle does not take it for a module.
             return getattr, (torch, "ops")
         elif kind.__module__.startswith("triton."):
             from swiglu.course.runtime import triton_internals
@@ -67,7 +69,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def distinct(tensor: torch.Tensor) -> torch.Tensor:
-    """The view without the repeats that a stride of 0 makes."""
+    """Returns a view of the tensor without the repeats that a stride of 0 makes."""
     return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
 
 

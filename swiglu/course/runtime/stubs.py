@@ -24,7 +24,7 @@ _WRAPPED = {
 
 
 def blank(answer: Any) -> str | None:
-    """Where a `...` is left: in the answer, or in any of the reader's functions and kernels that it uses."""
+    """Says where a `...` is left, if one is: in the answer, or in the reader's functions and kernels that it uses."""
     if answer is ... or answer is None:
         return "put your answer in place of the `...`"
     if isinstance(answer, (tuple, list, dict)):
@@ -49,7 +49,8 @@ def _used(value: Any, seen: set[int]) -> Iterator[types.FunctionType]:
     if isinstance(value, CustomOpDef):
         parts += torch_internals.rules(value)
     value = unwrap(value)
-    if inspect.ismethod(value) or inspect.isbuiltin(value):  # such as an autograd function's `apply`
+    # An autograd function's `apply` is one of these, and leads to its class.
+    if inspect.ismethod(value) or inspect.isbuiltin(value):
         parts += [value.__self__, getattr(value, "__func__", None)]
     elif inspect.isclass(value):
         parts += vars(value).values()
@@ -71,9 +72,10 @@ def _names(code: types.CodeType) -> Iterator[str]:
 def _has_blank(function: types.FunctionType) -> bool:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError):  # generated code, or a lambda in the middle of a statement
+    except (OSError, SyntaxError):  # Generated code has no source, and a lambda's line need not parse.
         return False
     nodes = list(ast.walk(tree))
-    indices = [node.slice for node in nodes if isinstance(node, ast.Subscript)]  # x[..., :n] is no blank
+    # The `...` in x[..., :n] is not a blank.
+    indices = [node.slice for node in nodes if isinstance(node, ast.Subscript)]
     indexing = {part for index in indices for part in ast.walk(index)}
     return any(isinstance(node, ast.Constant) and node.value is ... and node not in indexing for node in nodes)

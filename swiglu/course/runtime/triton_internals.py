@@ -68,7 +68,7 @@ def _install_hooks() -> None:
     _hook(builder, "create_dot", _count_dot)
     _hook(builder, "create_barrier", lambda *_: _observers[-1].barrier())
     _hook(builder, "create_inline_asm", _assemble)
-    # Block pointers and descriptors end up in these too. The numbers are the places of the pointers and of the mask.
+    # Block pointers and descriptors end up in these too. The numbers are the positions of the pointers and the mask.
     _hook(builder, "create_masked_load", _load)
     _hook(builder, "create_masked_store", functools.partial(_access, "store", 1, 3))
     _hook(builder, "create_atomic_rmw", functools.partial(_access, "atomic", 2, 4))
@@ -80,7 +80,8 @@ def _hook(owner: Any, name: str, hook: Callable) -> None:
     setattr(owner, name, lambda *a, **k: hook(original, *a, **k) if _observers else original(*a, **k))
 
 
-_kernels: dict[Callable, Any] = {}  # a launch knows only the function that the interpreter made from its kernel
+# A launch knows only the function that the interpreter made from its kernel, so this maps it back.
+_kernels: dict[Callable, Any] = {}
 
 
 def _remember_kernel(original: Callable, kernel: Any) -> Callable:
@@ -105,7 +106,8 @@ def _run(original: Callable, executor: Any, /, *args: Any, grid: Any = None, war
     def run() -> None:
         try:
             original(executor, **bound.arguments)
-        except stock.InterpreterError as wrapped:  # one wrapper for each helper, which buries the faulty line
+        except stock.InterpreterError as wrapped:
+            # The interpreter wraps an error once for each helper, which buries the faulty line.
             error: BaseException = wrapped
             while isinstance(error, stock.InterpreterError) and error.__cause__:
                 error = error.__cause__
@@ -134,12 +136,12 @@ def _access(kind: str, pointers_at: int, mask_at: int | None, original: Callable
     return original(*args[:pointers_at], plain, *args[pointers_at + 1 :], **kwargs)
 
 
-_undefined_byte = [0xFF]  # NaN in every floating-point format
+_undefined_byte = [0xFF]  # Bytes of 0xFF are NaN in every floating-point format.
 
 
 @contextlib.contextmanager
 def undefined_lanes_large() -> Iterator[None]:
-    """Fill them with a large number in place of NaN, which a maximum passes over."""
+    """Fills the masked-off lanes of a load without `other` with a large number, because a maximum ignores NaN."""
     _undefined_byte.append(0x7B)
     try:
         yield
@@ -173,8 +175,8 @@ def _assemble(
 
 
 def reduce(value: Any) -> Any:
-    """How to pickle one of Triton's objects, or NotImplemented."""
-    if type(value) is tl.dtype:  # Triton compares some of these by identity
+    """Tells pickle how to send one of Triton's objects, or returns NotImplemented."""
+    if type(value) is tl.dtype:  # Triton compares some dtypes by identity, so a copy would not do.
         return _find, ("triton.language", next(k for k, v in vars(tl).items() if type(v) is tl.dtype and v == value))
     if isinstance(value, stock.InterpretedFunction):
         options = {name: value.kwargs.get(name) for name in _JIT_OPTIONS}

@@ -20,7 +20,7 @@ from typing import Any
 
 from swiglu.course.runtime import errors, mode, shipping
 
-SECONDS = 300  # for one request; a large kernel can take a minute to compile
+SECONDS = 300  # One request may take this long, because a large kernel can take a minute to compile.
 
 
 class WorkerError(RuntimeError):
@@ -28,19 +28,19 @@ class WorkerError(RuntimeError):
 
 
 def interpreted(function: Callable, *args: Any, data: bool = True) -> Any:
-    """`function(*args)` where kernels are interpreted. The worker gets CPU copies of any tensors."""
+    """Calls `function(*args)` where kernels are interpreted. The worker gets CPU copies of any tensors."""
     if not mode.has_triton() or mode.interpreting():
         return function(*args)
     return _call(function, args, data)
 
 
 def compiling(function: Callable, *args: Any) -> Any:
-    """`function(*args)` where kernels are compiled."""
+    """Calls `function(*args)` where kernels are compiled."""
     return _call(function, args, True) if mode.interpreting() else function(*args)
 
 
 def isolated(function: Callable, *args: Any, seconds: float) -> Any:
-    """`function(*args)` in a new process that can use the GPU, and whose crash or hang leaves this one unharmed."""
+    """Calls `function(*args)` in a new process that can use the GPU. Its crash or hang leaves this one unharmed."""
     request = _request(function, args, True)
     with contextlib.closing(_Worker({})) as worker:
         return _outcome(worker, worker.ask(request, seconds))
@@ -49,7 +49,7 @@ def isolated(function: Callable, *args: Any, seconds: float) -> Any:
 class _Worker:
     def __init__(self, settings: dict[str, str]) -> None:
         self.connection, theirs = Pipe()
-        self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115 - lives as long as the process
+        self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115 - It stays open as long as the process runs.
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", f"from swiglu.course.runtime.worker import _serve; _serve({theirs.fileno()})"],
@@ -58,7 +58,8 @@ class _Worker:
                 stdout=self.log,
                 stderr=self.log,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # interrupting a cell is for this process to handle
+                # An interrupted cell must signal only this process, which then stops the worker.
+                start_new_session=True,
             )
 
     def ask(self, request: bytes, seconds: float) -> bytes:
@@ -69,17 +70,19 @@ class _Worker:
                 raise WorkerError(f"the worker process gave no answer in {seconds:g} s, and was stopped")
             return self.connection.recv_bytes()
         except (EOFError, OSError):
-            raise WorkerError(f"the worker process died with status {self.process.wait()}\n{self.said()}") from None
+            raise WorkerError(
+                f"the worker process died with status {self.process.wait()}\n{self.complaint()}"
+            ) from None
 
-    def said(self) -> str:
-        """What the compiler's native code complained of, which Python's exception leaves out."""
+    def complaint(self) -> str:
+        """Returns what the compiler's native code complained of, which Python's exception leaves out."""
         self.log.seek(0)
         lines = self.log.read().splitlines()
         return "\n".join([line[line.index("error:") :] for line in lines if "error:" in line][:1] or lines[-5:])
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # its whole session, so that no compiler is left running
+            os.killpg(self.process.pid, signal.SIGKILL)  # Killing the whole group leaves no compiler running.
         self.process.wait()
         self.connection.close()
         self.log.close()
@@ -107,7 +110,7 @@ def _call(function: Callable, args: tuple, data: bool) -> Any:
             _worker = _Worker({"TRITON_INTERPRET": "0" if mode.interpreting() else "1", "CUDA_VISIBLE_DEVICES": ""})
         try:
             reply = _worker.ask(request, SECONDS)
-        except BaseException:  # an interrupt too: the late answer must not be taken for the next request's
+        except BaseException:  # After an interrupt too, the late answer must not be taken for the next request's.
             stop()
             raise
         return _outcome(_worker, reply)
@@ -122,8 +125,8 @@ def _request(function: Callable, args: tuple, data: bool) -> bytes:
 
 def _outcome(worker: _Worker, reply: bytes) -> Any:
     printed, failure, result = shipping.loads(reply)
-    if failure and (said := worker.said()).startswith("error:"):
-        failure.add_note(said)
+    if failure and (complaint := worker.complaint()).startswith("error:"):
+        failure.add_note(complaint)
     print(printed, end="")
     if failure:
         raise failure
@@ -132,7 +135,7 @@ def _outcome(worker: _Worker, reply: bytes) -> Any:
 
 def _serve(descriptor: int) -> None:
     connection = Connection(descriptor)
-    with contextlib.suppress(EOFError, ConnectionError):  # the notebook has gone
+    with contextlib.suppress(EOFError, ConnectionError):  # Either error means that the notebook has gone.
         while True:
             request, printed = connection.recv_bytes(), io.StringIO()
             try:
@@ -146,7 +149,7 @@ def _serve(descriptor: int) -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """The error with the reader's lines as notes, since its traceback stays behind."""
+    """Returns a copy of the error with the reader's lines as notes, since its traceback stays behind."""
     try:
         copy = shipping.loads(shipping.dumps(error))
     except Exception:

@@ -72,7 +72,8 @@ class Bounds:
         Besides its own, they are the arguments that share its storage, since one load can fetch interleaved gate and
         up, and any tensor whose distance from it was passed in, since one descriptor can span two weights.
         """
-        if not 0 < number <= len(self.views):  # the pointer was itself loaded from memory
+        # The pointer was itself loaded from memory, so it may point into any tensor.
+        if not 0 < number <= len(self.views):
             yield from known
             return
         own = self.views[number - 1]
@@ -115,7 +116,7 @@ class Guard(Observer):
 
     def number(self, tensor: torch.Tensor) -> int:
         number = self.bounds.number(tensor)
-        return 0 if self.bounds.described[number - 1] else number  # a descriptor checks its own bounds
+        return 0 if self.bounds.described[number - 1] else number  # A descriptor checks its own bounds.
 
     def access(self, kind: str, program: tuple[int, ...], number: int, addresses: np.ndarray, size: int) -> None:
         if number == 0:

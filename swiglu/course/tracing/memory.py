@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swiglu.course.runtime import mode, torch_internals, worker
 from swiglu.course.runtime.observer import Call, Observer
-from swiglu.course.tracing.tracer import named_tensors, product_flops
+from swiglu.course.tracing.tracer import gemm_flops, named_tensors
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Ledger:
 
     entries: list[Entry]
     forward: int
-    saved: int  # between the two passes, not counting the output
-    results: int  # the output and the gradients
+    saved: int  # This much is held between the two passes, not counting the output.
+    results: int  # This is the size of the output and the gradients.
 
     @property
     def peak(self) -> int:
@@ -72,7 +72,7 @@ def _inputs(function: Callable, args: tuple) -> list[Any]:
 
 
 def _ledger(function: Callable[..., Tensor], args: tuple) -> Ledger:
-    keeper = _Keeper()
+    keeper = _Bookkeeper()
     with contextlib.ExitStack() as stack:
         if mode.has_triton():
             from swiglu.course.runtime import triton_internals
@@ -91,7 +91,7 @@ def _ledger(function: Callable[..., Tensor], args: tuple) -> Ledger:
     return Ledger(keeper.entries, forward, saved, sum(tensor.nbytes for _, tensor in named_tensors(results)))
 
 
-class _Keeper(torch_internals.DispatchMode, Observer):
+class _Bookkeeper(torch_internals.DispatchMode, Observer):
     def __init__(self) -> None:
         super().__init__()
         self.entries: list[Entry] = []
@@ -114,5 +114,5 @@ class _Keeper(torch_internals.DispatchMode, Observer):
         self.alive |= new
         if new or torch_internals.mutates(op):
             moved = 0 if "empty" in name else sum(tensor.nbytes for tensor in operands + results)
-            self.entries.append(Entry(name, product_flops(name, args, result), moved, self.held()))
+            self.entries.append(Entry(name, gemm_flops(name, args, result), moved, self.held()))
         return result

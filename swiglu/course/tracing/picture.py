@@ -16,10 +16,12 @@ from swiglu.bench import style
 from swiglu.course.tracing.bounds import program_name
 from swiglu.course.tracing.traffic import Access, TensorTraffic
 
-UNTOUCHED, SHARED = -1, -2  # each further group of programs that shares elements counts down from SHARED
-_WIDTH = 7.2  # inches
+# These codes mark an element's owner. Each further group of programs that shares elements counts down from SHARED.
+UNTOUCHED, SHARED = -1, -2
+_WIDTH_INCHES = 7.2
 _HUES = np.array([to_rgb(c) for c in (style.BLUE, style.ORANGE, style.GREEN, style.PURPLE, style.SKY, style.YELLOW)])
-_TINTS = np.concatenate([0.55 * _HUES + 0.45, [to_rgb("#E8A27A")]])  # seven, so that no power of two lines them up
+# There are seven tints, so that programs a power of two apart never get the same one.
+_TINTS = np.concatenate([0.55 * _HUES + 0.45, [to_rgb("#E8A27A")]])
 _SPECIAL = {UNTOUCHED: ("#F4F4F4", "untouched"), SHARED: ("#B5B5B5", "several programs")}
 
 
@@ -52,9 +54,11 @@ def draw(
     widest = max(columns / rows for _, (rows, columns), _ in panels)
     across = min(len(panels), 1 if widest > 4 else 2 if len(panels) == 4 else 3)
     down = math.ceil(len(panels) / across)
-    height = max(_height(*shape, _WIDTH / across) for _, shape, _ in panels)
+    height = max(_height(*shape, _WIDTH_INCHES / across) for _, shape, _ in panels)
     with mpl.rc_context(style.RC):
-        figure, grid = pyplot.subplots(down, across, figsize=(_WIDTH, down * (height + 0.6) + 0.5), squeeze=False)
+        figure, grid = pyplot.subplots(
+            down, across, figsize=(_WIDTH_INCHES, down * (height + 0.6) + 0.5), squeeze=False
+        )
         shown: set[int] = set()
         most = max(_counts(shape, accesses).max() for _, shape, accesses in panels)
         for axes, (title, shape, accesses) in zip(grid.flat, panels, strict=False):
@@ -63,7 +67,7 @@ def draw(
                 image = axes.imshow(_counts(shape, accesses), colours, vmin=0.5, vmax=most + 0.5, **_PIXELS)
             else:
                 owners, labels = _owners(shape, accesses, programs)
-                _paint(axes, owners, labels, (_WIDTH / across - 0.5) / shape[1], height / shape[0])
+                _paint(axes, owners, labels, (_WIDTH_INCHES / across - 0.5) / shape[1], height / shape[0])
                 shown.update(np.unique(owners).clip(min=SHARED))
             axes.set_title(title, parse_math=False)
             axes.set_xticks(_ticks(shape[1], 8 if across == 1 else 5))
@@ -77,7 +81,7 @@ def draw(
         if keys:
             figure.legend(handles=keys, loc="outside upper right", ncols=2)
         style.caption(figure, caption)
-    pyplot.close(figure)  # or a notebook shows it twice
+    pyplot.close(figure)  # A notebook would otherwise show the figure twice.
     return figure
 
 
@@ -86,12 +90,12 @@ _EDGES: dict[str, Any] = {"colors": "white", "linewidths": 1, "capstyle": "proje
 
 
 def _height(rows: int, columns: int, width: float) -> float:
-    """Inches: square elements where that is practical, and rows tall enough for a label where they are few."""
+    """A panel's height in inches. Elements are square where that is practical, and a few rows get room for labels."""
     return min(2.6, max(0.3, width * rows / columns, 0.16 * min(rows, 8)))
 
 
 def _ticks(size: int, most: int) -> range:
-    """At a power of two, where blocks begin."""
+    """Places at most `most` ticks at the multiples of a power of two, because that is where blocks begin."""
     return range(0, size, 2 ** max(0, math.ceil(math.log2(size / most))))
 
 
@@ -130,12 +134,12 @@ def _paint(axes: Any, owners: np.ndarray, labels: dict[int, str], across: float,
     for code, (colour, _) in _SPECIAL.items():
         colours[owners.clip(min=SHARED) == code] = to_rgb(colour)
     axes.imshow(colours, **_PIXELS)
-    upright, level = np.diff(owners, axis=1) != 0, np.diff(owners, axis=0) != 0
-    if upright.sum(axis=1).max() < 25 * across * owners.shape[1]:  # a finer pattern would drown in lines
-        edges = [[(x + 0.5, y - 0.5), (x + 0.5, y + 0.5)] for y, x in np.argwhere(upright)]
+    vertical, horizontal = np.diff(owners, axis=1) != 0, np.diff(owners, axis=0) != 0
+    if vertical.sum(axis=1).max() < 25 * across * owners.shape[1]:  # A finer pattern would drown in its outlines.
+        edges = [[(x + 0.5, y - 0.5), (x + 0.5, y + 0.5)] for y, x in np.argwhere(vertical)]
         axes.add_collection(LineCollection(edges, **_EDGES), autolim=False)
-    if level.sum(axis=0).max() < 25 * down * owners.shape[0]:
-        edges = [[(x - 0.5, y + 0.5), (x + 0.5, y + 0.5)] for y, x in np.argwhere(level)]
+    if horizontal.sum(axis=0).max() < 25 * down * owners.shape[0]:
+        edges = [[(x - 0.5, y + 0.5), (x + 0.5, y + 0.5)] for y, x in np.argwhere(horizontal)]
         axes.add_collection(LineCollection(edges, **_EDGES), autolim=False)
     for code in np.unique(owners[owners != UNTOUCHED]):
         # The label goes in the first rectangle of the program's elements, if it fits there.

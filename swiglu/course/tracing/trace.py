@@ -17,7 +17,7 @@ class Trace:
     steps: list[Step]
     tensors: dict[str, TensorTraffic]
     _: KW_ONLY
-    origin: str = "Traced in the interpreter"  # these two are for a picture's caption
+    origin: str = "Traced in the interpreter"  # A picture's caption is made of `origin` and `labels`.
     labels: str = "program ids"
 
     def __getitem__(self, name: str) -> TensorTraffic:

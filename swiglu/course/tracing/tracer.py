@@ -19,9 +19,10 @@ from swiglu.course.tracing.traffic import Access, Step, TensorTraffic
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _BOOKKEEPING = {"_unsafe_view", "_local_scalar_dense", "set_", "resize_", "is_same_size"}
-_OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}  # these do not read their first argument
-_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # the place of the left operand
-_LARGEST_POISONED = 2**26
+_OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}  # These do not read their first argument.
+# Each GEMM is listed with the position of its left operand.
+_GEMMS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
+_MAX_POISONED_BYTES = 2**26
 
 
 def trace(function: Callable, /, *args: Any, **kwargs: Any) -> Trace:
@@ -34,7 +35,7 @@ def trace(function: Callable, /, *args: Any, **kwargs: Any) -> Trace:
 def _trace(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Trace:
     try:
         inputs = inspect.signature(function).bind(*args, **kwargs).arguments
-    except ValueError:  # one of torch's builtins
+    except ValueError:  # Torch's builtins have no signature.
         inputs = {"args": args, **kwargs}
     return record(lambda: function(*args, **kwargs), inputs)
 
@@ -50,9 +51,9 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tenso
             yield from named_tensors(item, f"{name}[{i}]")
 
 
-def product_flops(name: str, args: tuple, result: Any) -> int:
-    """The FLOPs of the torch operation `name`, if it is a matrix product."""
-    return 2 * result.numel() * args[_PRODUCTS[name]].shape[-1] if name in _PRODUCTS else 0
+def gemm_flops(name: str, args: tuple, result: Any) -> int:
+    """The FLOPs of the torch operation `name`, if it is a GEMM, and otherwise 0."""
+    return 2 * result.numel() * args[_GEMMS[name]].shape[-1] if name in _GEMMS else 0
 
 
 def _size_in_bytes(view: View) -> int:
@@ -82,7 +83,8 @@ class _Recorder(InsideCustomOps, Observer):
         self.steps: list[Step] = []
         self.known = {view.key: view for view in inputs}
         self.written_by_torch: set[int] = set()
-        self.accesses: list[tuple[str, View, Access]] = []  # `elements` holds addresses until `by_tensor`
+        # An access's `elements` are addresses, until `by_tensor` turns them into indices.
+        self.accesses: list[tuple[str, View, Access]] = []
         self.launches, self.in_launch = 0, False
 
     def see(self, tensor: torch.Tensor) -> View:
@@ -95,7 +97,7 @@ class _Recorder(InsideCustomOps, Observer):
         self.bounds = Bounds(call, self.inputs)
         self.known.update({view.key: view for view in self.bounds.views})
         self.steps.append(Step(self.bounds.kernel, call.grid))
-        self.in_launch = True  # the interpreter's own handling of tensors is not the reader's traffic
+        self.in_launch = True  # The interpreter's own handling of tensors is not the reader's traffic.
         try:
             run()
         finally:
@@ -111,7 +113,7 @@ class _Recorder(InsideCustomOps, Observer):
         name = bounds.names[number - 1] if 0 < number <= len(bounds.names) else "indirect"
         site = hash(tuple((frame.f_code.co_name, frame.f_lasti) for frame, _ in traceback.walk_stack(None)))
         for view in bounds.reachable(number, self.known.values()):
-            if size > view.itemsize:  # a pointer cast to a wider type covers several elements
+            if size > view.itemsize:  # A pointer that was cast to a larger type covers several elements.
                 addresses, size = np.add.outer(addresses, np.arange(0, size, view.itemsize)).ravel(), view.itemsize
             inside = view.locate(addresses) >= 0
             if inside.any():
@@ -132,7 +134,8 @@ class _Recorder(InsideCustomOps, Observer):
             return op(*args, **kwargs)
         name = op.overloadpacket.__name__
         views = [self.see(tensor) for _, tensor in named_tensors([args, {**kwargs, "out": None}])]
-        if torch.is_inference_mode_enabled():  # `linear` and `reshape` arrive whole, with no autograd to open them
+        # Without autograd to decompose them, `linear` and `reshape` arrive whole.
+        if torch.is_inference_mode_enabled():
             with self:
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -142,7 +145,7 @@ class _Recorder(InsideCustomOps, Observer):
             _poison(result)
         elif not (op.is_view or name in _BOOKKEEPING or torch.Tag.inplace_view in op.tags):
             read = views[1:] if name in _OVERWRITES or name.endswith("_like") or name.startswith("new_") else views
-            flops = product_flops(name, args, result)
+            flops = gemm_flops(name, args, result)
             self.steps.append(
                 Step(name, None, sum(map(_size_in_bytes, read)), sum(map(_size_in_bytes, outputs)), flops)
             )
@@ -183,5 +186,5 @@ class _Recorder(InsideCustomOps, Observer):
 
 def _poison(tensor: torch.Tensor) -> None:
     """Fill fresh memory with NaN. Left alone, it often still holds the right answer from an earlier call."""
-    if not tensor.is_meta and tensor.untyped_storage().nbytes() <= _LARGEST_POISONED:
+    if not tensor.is_meta and tensor.untyped_storage().nbytes() <= _MAX_POISONED_BYTES:
         tensor.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ class Step:
     grid: tuple[int, ...] | None
     loaded: int = 0
     stored: int = 0
-    flops: int = 0  # of matrix products only
+    flops: int = 0  # Only GEMMs are counted.
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Access:
     program: tuple[int, ...]
     elements: np.ndarray
     bytes: int
-    site: int = 0  # equal for accesses that the same code made, through the same calls
+    site: int = 0  # This is equal for accesses that the same code made, through the same calls.
 
 
 @dataclass
@@ -34,7 +34,7 @@ class TensorTraffic:
     """What the kernels did to one tensor. An atomic counts as a load and as a store."""
 
     shape: tuple[int, ...]
-    bytes: int  # its size, with an element that a stride of 0 repeats counted once
+    bytes: int  # This is the tensor's size. An element that a stride of 0 repeats counts once.
     written_by_torch: bool
     accesses: list[Access] = field(default_factory=list, repr=False)
 

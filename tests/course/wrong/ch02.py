@@ -25,7 +25,7 @@ WRONG = [
     ("02.3", "flush is between", Edit(FLUSH, "", "start = gpu.record()", "start = gpu.record(); gpu.flush_l2()")),
     ("02.3", "queue is empty", Edit(FLUSH, f"{FLUSH}; gpu.synchronize()")),
     ("02.3", "one number", Edit("statistics.median", "list")),
-    ("02.4", "Not every product", Edit('"b": "memory"', '"b": "compute"')),
+    ("02.4", "Not every GEMM", Edit('"b": "memory"', '"b": "compute"')),
     ("02.4", "Report b is not 'compute'", Edit('"b": "memory"', '"b": "compute-bound"')),
     ("02.4", "wall time include", Edit('"c": "launch"', '"c": "memory"')),
     ("02.4", "Work out the floor", Edit('"e": "mistimed"', '"e": "launch"')),
@@ -35,7 +35,7 @@ WRONG = [
     ("02.5", "the other half", Edit("(gate + bias) ** 2 * up", "(gate) ** 2 * (up + bias)")),
     ("02.5", "neighbours", Edit("h[:, :384], h[:, 384:]", "h[:, ::2], h[:, 1::2]")),
     ("02.6", "rounded to 16 bits", lambda gate, up: F.silu(gate) * up),
-    ("02.6", "38 bytes an element", lambda gate, up: (F.silu(gate.float()) * up.float()).to(gate.dtype)),
-    ("02.6", "30 bytes an element", lambda gate, up: (F.silu(gate.float()) * up).to(gate.dtype)),
+    ("02.6", "38 bytes per element", lambda gate, up: (F.silu(gate.float()) * up.float()).to(gate.dtype)),
+    ("02.6", "30 bytes per element", lambda gate, up: (F.silu(gate.float()) * up).to(gate.dtype)),
     ("02.6", "was overwritten", Edit("torch.empty_like(gate)", "up")),
 ]

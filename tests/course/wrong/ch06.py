@@ -35,7 +35,7 @@ WRONG = [
     ("06.4", "columns alternate", Edit("acc.reshape(64, 64, 2)", HALVES)),
     ("06.4", "are swapped", Edit("gate, up =", "up, gate =")),
     ("06.4", "twice its first column", Edit("2 * col", "col")),
-    ("06.5", "last band", Edit("min(group, tile_rows - band * group)", "group")),
+    ("06.5", "last group", Edit("min(group, tile_rows - band * group)", "group")),
     ("06.5", "counted from tile 0", row_from_index),
     ("06.5", "expected (1, 0)", lambda index, rows, columns, group: divmod(index, columns)),
     ("06.6", "rounded to bfloat16", Edit(".to(tl.float32)", "")),

@@ -20,7 +20,7 @@ WRONG = [
     ("11.2", "stands inside an `if`", Edit(SYNC, f"{WARP_0}\n        {SYNC}")),
     ("11.2", "only one of its threads", Edit("with cute.arch.elect_one():", "if True:")),
     ("11.2", "not of elements", Edit("* 64 * 2", "* 64")),
-    ("11.2", "announce [8192, 8192, 8192] bytes", Edit("(64 + 128)", "64")),
+    ("11.2", "expect [8192, 8192, 8192] bytes", Edit("(64 + 128)", "64")),
     ("11.2", "the parities [0, 0, 0]", Edit("k % 2", "0")),
     ("11.2", "the parities [1, 0, 1]", Edit("k % 2", "(k + 1) % 2")),
     ("11.2", "they are in no group", Edit("warpgroup.commit_group()", "pass")),
