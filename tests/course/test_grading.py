@@ -7,12 +7,15 @@ import torch
 from torch.nn.functional import silu
 
 pytest.importorskip("triton")
+from cells import run_cell
 from samples import FUNCTION, MATMUL, OP, ROWS, cell
 
-from swiglu.course import cases, check, exercises, mode, solution, solutions, source, worker
-from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Value, Wrong
-from swiglu.course.grading import grade
-from swiglu.course.listing import Listing
+from swiglu.course import cases, check, exercises, solution, source
+from swiglu.course.exercises import solutions
+from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value, Wrong
+from swiglu.course.grading.verdict import grade
+from swiglu.course.runtime import mode, worker
+from swiglu.course.runtime.listing import Listing
 
 
 def swiglu(gate, up):
@@ -112,13 +115,13 @@ def test_the_untraced_run_compares_every_case():
         worker.interpreted(untraced, cell(ROWS, "* up", "+ up"))
 
 
-def test_a_product_with_limits_on_its_instructions():
+def test_a_gemm_with_limits_on_its_instructions():
     def operands():
         return tuple(cases.randn(64, 128, dtype=torch.bfloat16) for _ in range(2))
 
     def exercise(**limits):
         halves = {"the last K step overwrites the rest.": lambda x, w: x[:, 64:] @ w[:, 64:].T}
-        return Kernel("Product", lambda x, w: x @ w.T, {"two steps": operands}, mistakes=halves, **limits)
+        return Kernel("GEMM", lambda x, w: x @ w.T, {"two steps": operands}, mistakes=halves, **limits)
 
     assert grade(exercise(compiled=Compiled(operands, matrix="wgmma", tma=True)), cell(MATMUL))
     rejected(exercise(), cell(MATMUL, "acc +=", "acc ="), "the last K step")
@@ -127,7 +130,7 @@ def test_a_product_with_limits_on_its_instructions():
         ({"gpu": "A100", "matrix": "wgmma"}, "no wgmma instruction"),
         ({"gpu": "A100", "tma": True}, "does not use TMA"),
         ({"shared": 100}, "bytes of shared memory"),
-        ({"registers": 8}, "registers a thread"),
+        ({"registers": 8}, "registers per thread"),
         ({"has": {"tanh": "it has no tanh."}}, "it has no tanh"),
         ({"lacks": {"wgmma": "it uses tensor cores."}}, "it uses tensor cores"),
     ]:
@@ -198,11 +201,11 @@ def test_a_judge_of_ones_own():
 
 
 def test_a_chapter_is_found_by_its_number(tmp_path, monkeypatch, capsys):
-    (tmp_path / "ch99.py").write_text("from . import Value\nEXERCISES = {'99.1': Value('Six', 6)}\n")
+    (tmp_path / "ch99.py").write_text("from ..grading import Value\nEXERCISES = {'99.1': Value('Six', 6)}\n")
     (tmp_path / "99_1.py").write_text("three = 3\nsix = 2 * three\n")
     monkeypatch.setattr(exercises, "__path__", [str(tmp_path)])
     monkeypatch.setattr(solutions, "FOLDERS", [tmp_path])
-    for answer in (..., 5, solutions.run(solution("99.1").text)):
+    for answer in (..., 5, run_cell(solution("99.1").text)):
         check("99.1", answer)
     assert capsys.readouterr().out.splitlines() == [
         "○ 99.1 (Six) is not attempted yet: put your answer in place of the `...`.",

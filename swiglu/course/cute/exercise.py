@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from cutlass import cute
 
-from swiglu.course import mode, records, shipping, worker
-from swiglu.course.compiler import CompileError
-from swiglu.course.cute import compiler, internals, tracer
-from swiglu.course.cute.machine import Unsupported
-from swiglu.course.exercise import Exercise, Wrong, attempt
-from swiglu.course.function_exercise import Function, Named, in_case
-from swiglu.course.kernel_exercise import Compiled, check_written_once
-from swiglu.course.traffic import Trace
+from swiglu.course.cute import compiler, tracer
+from swiglu.course.grading.exercise import Exercise, Wrong, attempt
+from swiglu.course.grading.function import Function, Named, in_case
+from swiglu.course.grading.kernel import Compiled, check_written_once
+from swiglu.course.ptx.syntax import Unsupported
+from swiglu.course.reports.report import CompileError
+from swiglu.course.runtime import cute_internals, mode, shipping, worker
+from swiglu.course.tracing.trace import Trace
 
-GPU_SECONDS = 120  # to start a process, compile every case and run it
+GPU_SECONDS = 120  # This must cover starting a process, and compiling and running every case.
 _SPARE_BLOCKS = (
     "Do two threads get the same element, or are there more blocks than tiles? A mode with only one tile has a stride "
     "of 0, so a spare block gets that tile again, coordinates and all."
@@ -64,11 +64,10 @@ class CuteKernel(Function):
         return [*simulated, "compiled for H100", "run on the GPU" if ran else "not run on a GPU"]
 
     def _has_gpu(self) -> bool:
-        usable = mode.has_gpu() and records.has_gpu()
-        return usable and (not self.hopper or torch.cuda.get_device_capability() == (9, 0))
+        return mode.may_use_gpu() and (not self.hopper or torch.cuda.get_device_capability() == (9, 0))
 
     def _with_outputs(self, inputs: Named) -> Named:
-        """The inputs, and then an output full of NaN for each result of the reference."""
+        """Returns the inputs, and then an output full of NaN for each result of the reference."""
         shapes = self._evaluate(self.reference, {name: tensor.to("meta") for name, tensor in inputs.items()})
         first = next(iter(inputs.values()))
         return inputs | {
@@ -132,10 +131,10 @@ class CuteKernel(Function):
 
 
 def _run_on_gpu(launcher: Callable, tensors: Named) -> Named:
-    """The tensors as the kernel leaves them."""
+    """Runs the kernel on GPU copies of the tensors, and returns those on the CPU."""
     try:
         copies = shipping.loads(shipping.dumps(tensors, device="cuda"))
         cute.compile(launcher, *map(compiler.fake, tensors.values()), options="--enable-tvm-ffi")(*copies.values())
         return {name: tensor.cpu() for name, tensor in copies.items()}
-    except Exception as error:  # such as an illegal address, after which this process cannot use the GPU again
-        raise Wrong(internals.message(error).splitlines()[0]) from None
+    except Exception as error:  # After an illegal address, for one, this process cannot use the GPU again.
+        raise Wrong(cute_internals.message(error).splitlines()[0]) from None

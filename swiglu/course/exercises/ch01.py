@@ -11,9 +11,9 @@ from torch.nn.functional import silu
 from swiglu import reference
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, each, randn
-from swiglu.course.exercises import Exercise, Function, Wrong
+from swiglu.course.grading import Exercise, Function, Wrong
 from swiglu.course.sample import activations
-from swiglu.course.traffic import Trace
+from swiglu.course.tracing.trace import Trace
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
@@ -61,7 +61,7 @@ def geglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor
 
 
 def with_inner_slope(dz: Callable[[Tensor], Tensor | float]) -> Callable[..., tuple[Tensor, Tensor]]:
-    """GEGLU's backward, given an opinion on the derivative of z."""
+    """Returns GEGLU's backward with `dz` as the derivative of z, the sigmoid's argument."""
 
     def backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         s = torch.sigmoid(A * gate + B * gate**3)

@@ -8,8 +8,9 @@ from torch.nn.functional import silu
 
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
-from swiglu.course.exercises import Compiled, Exercise, Kernel, Value, Wrong, ch01
-from swiglu.course.traffic import Trace
+from swiglu.course.exercises import ch01
+from swiglu.course.grading import Compiled, Exercise, Kernel, Value, Wrong
+from swiglu.course.tracing.trace import Trace
 
 ODD = 8191 * 14335
 
@@ -27,7 +28,7 @@ def biased(gate: Tensor, up: Tensor, b_gate: Tensor, b_up: Tensor) -> Tensor:
 
 
 def large(*shape: int) -> Tensor:
-    """Something to compile for. It has no memory."""
+    """A bfloat16 meta tensor, which can be compiled for at any size because it has no memory."""
     return torch.empty(shape, dtype=BFLOAT16, device="meta")
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
-from swiglu.course.exercises import Compiled, Exercise, Function, Kernel, Value, Wrong
 from swiglu.course.exercises.ch03 import large, swiglu
-from swiglu.course.traffic import Trace
+from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value, Wrong
+from swiglu.course.runtime import torch_internals
+from swiglu.course.tracing.trace import Trace
 
 Pair = tuple[Tensor, Tensor]
 
@@ -50,9 +50,9 @@ def reglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def refuse_tensors_on_ctx(y: Tensor) -> None:
-    """A custom function's `ctx` is its result's `grad_fn`."""
+    """Looks for tensors among the attributes of a custom function's `ctx`, which is its result's `grad_fn`."""
     for name, value in getattr(y.grad_fn, "__dict__", {}).items():
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+        if torch_internals.holds_tensor(value):
             raise Wrong(f"ctx.{name} holds a tensor behind autograd's back: keep it with ctx.save_for_backward.")
 
 
@@ -140,7 +140,7 @@ EXERCISES: dict[str, Exercise] = {
         "Price a plan",
         PLAN,
         mistakes={
-            "those are tensors. Each moves two bytes an element.": {key: n // 2 for key, n in PLAN.items()},
+            "those are tensors. Each moves two bytes per element.": {key: n // 2 for key, n in PLAN.items()},
             "a and b have to be written before they can be saved.": PLAN | {"forward": 6},
             "forward still has to write y.": PLAN | {"forward": 8},
             "backward also reads dy.": PLAN | {"backward": 8},

@@ -1,6 +1,5 @@
 import torch
-
-from swiglu.course.solutions import Edit
+from cells import Edit
 
 ONE_BUFFER = Edit("gate, up = x.new_empty(2,", "gate, up, y = x.new_empty(3,", "y = torch.empty_like(gate)", "pass")
 SAVE_NOTHING = Edit(
@@ -26,14 +25,14 @@ def total_in_bfloat16(d_out, x, w_gate, w_up, w_down):
 WRONG = [
     ("07.1", "through up is missing", Edit(" + d_up @ w_up", "")),
     ("07.1", "d_up by w_gate", Edit("d_gate, d_up =", "d_up, d_gate =")),
-    ("07.1", "does 4 products", Edit("dy * gate * s", "(d_out @ w_down) * gate * s")),
+    ("07.1", "does 4 GEMMs", Edit("dy * gate * s", "(d_out @ w_down) * gate * s")),
     ("07.2", "x is left out", Edit("narrow = 24", "narrow = 0")),
     ("07.2", "one layer", Edit("24 * ", "")),
     ("07.2", "two bytes", Edit(" * 2 /", " /")),
     ("07.2", "in MB", {"eager": 16005.5, "rebuild": 8355.1, "recompute": 704.6}),
     ("07.3", "attribute of ctx", ON_CTX),
     ("07.3", "saves 96 bytes", ONE_BUFFER),
-    ("07.3", "11 products", SAVE_NOTHING),
+    ("07.3", "11 GEMMs", SAVE_NOTHING),
     ("07.4", "the 2 is missing", Edit("up * 2 * positive", "up * positive")),
     ("07.4", "gate is negative", Edit("2 * positive", "2 * gate")),
     ("07.4", "reads gate 2 times", GATE_TWICE),
