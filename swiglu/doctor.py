@@ -9,10 +9,9 @@ import torch
 
 import swiglu
 from swiglu.backends import BACKENDS
-from swiglu.bench.record import versions
-from swiglu.bench.suite import describe
+from swiglu.environment import describe, versions
 
-# What it is for, the modules that it needs, and how to get them.
+# Each entry gives a purpose, the modules that it needs, and how to get them.
 OPTIONAL = [
     ("the course", ("jupyterlab", "matplotlib"), "run `make lab` in a clone of the repository"),
     ("charts", ("matplotlib",), "pip install matplotlib"),
@@ -22,16 +21,16 @@ OPTIONAL = [
 
 
 def main() -> int:
-    """Returns 1 if a back end that should run here does not, or gives a wrong answer."""
+    """Returns 1 if a backend that should run here does not, or gives a wrong answer."""
     if not torch.cuda.is_available() or torch.version.hip:
         os.environ.setdefault("TRITON_INTERPRET", "1")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of a GPU's memory
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # By default JAX takes most of a GPU's memory.
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     devices = [accelerator, torch.device("cpu")] if accelerator else [torch.device("cpu")]
     print(", ".join(f"{name} {version}" for name, version in versions().items()))
     print(f"GPU: {torch.cuda.get_device_name() if torch.cuda.is_available() else accelerator or 'none'}\n")
 
-    print("Back ends")
+    print("Backends")
     reports = {name: examine(name, devices) for name in BACKENDS}
     reports["jax"] = examine_jax()
     for name, (_, text) in reports.items():
@@ -43,7 +42,7 @@ def main() -> int:
 
 
 def examine(backend: str, devices: list[torch.device]) -> tuple[bool, str]:
-    """Check a back end on the first device that it accepts. One that is merely missing counts as healthy."""
+    """Check a backend on the first device that it accepts. One that is merely missing counts as healthy."""
     try:
         refusals = [BACKENDS[backend].refusal(device, torch.float32) for device in devices]
         if all(refusals):
@@ -111,6 +110,6 @@ def check_known_answers(backend: str, device: torch.device, dtype: torch.dtype) 
     for name, result in results.items():
         (dx,) = torch.autograd.grad(result.sum(), x)
         for what, got, expected in (("result", result, y), ("gradient", dx, gradient)):
-            tolerance = max(2 * torch.finfo(dtype).eps, 1e-3)  # float32 products may run in TF32
+            tolerance = max(2 * torch.finfo(dtype).eps, 1e-3)  # Float32 GEMMs may run in TF32.
             if not torch.allclose(got.cpu().float(), torch.tensor([expected]), rtol=tolerance, atol=0):
                 raise ValueError(f"the {what} of {name} in {dtype} is {got[0].tolist()}, not {expected}")

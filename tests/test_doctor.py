@@ -18,7 +18,7 @@ def only_torch(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
 
-def test_every_back_end_is_checked_with_no_setting_from_the_user():
+def test_every_backend_is_checked_with_no_setting_from_the_user():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     output = subprocess.check_output([sys.executable, "-m", "swiglu", "doctor"], env=environment, text=True)
     mode = "native on cuda" if torch.cuda.is_available() else "interpreted on cpu"
@@ -59,3 +59,14 @@ def test_what_is_missing_comes_with_its_remedy_and_is_no_failure(only_torch, mon
     assert output.count("pip install jax") == 2
     assert "pip install liger-kernel" in output
     assert "pip install swiglu" not in output
+
+
+def test_the_doctor_does_not_load_the_benchmark():
+    script = """
+import sys
+from swiglu.__main__ import doctor, main
+doctor.main = lambda: 7
+assert main(["doctor"]) == 7
+assert "swiglu.bench" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
