@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 
 from swiglu.bench import report
-from swiglu.bench.record import SHIPPED, Case, Record
-from swiglu.bench.suite import TOLERANCE, footprint
-from swiglu.bench.suites import SUITES
+from swiglu.bench.envelope import RecordError
+from swiglu.bench.record import DTYPES, SHIPPED, Case
+from swiglu.bench.suite import footprint
+from swiglu.bench.suites import SUITES, load
 from swiglu.layout import LAYOUTS
 
 
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="TOKENSxWIDTH for the activation, or TOKENSxHIDDENxWIDTH for the GEMMs; may be repeated",
     )
-    add("--dtype", choices=TOLERANCE, action="append", help="may be repeated")
+    add("--dtype", choices=DTYPES, action="append", help="may be repeated")
     add("--layout", choices=("separate", *LAYOUTS), action="append", help="may be repeated")
     add("--skip", action="append", default=[], metavar="NAME", help="a contender to leave out; may be repeated")
     add("--out", type=Path, metavar="DIR", help="where to write SUITE.json (default: a new folder, bench-DATE-TIME)")
@@ -117,9 +118,10 @@ def _show(folder: Path, suites: list[str]) -> int:
     paths = [path for name in suites or SUITES for path in sorted(folder.glob(f"{name}.*json"))]
     if not paths:
         raise SystemExit(f"There are no such records in {folder}.")
-    for path in paths:
-        try:
-            print(report.text(Record.load(path)), end="\n\n")
-        except ValueError as error:
-            raise SystemExit(str(error)) from error
+    try:
+        records = [load(path) for path in paths]
+    except RecordError as error:
+        raise SystemExit(str(error)) from error
+    for record in records:
+        print(report.text(record), end="\n\n")
     return 0

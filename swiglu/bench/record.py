@@ -1,37 +1,42 @@
 """What a suite measured, and its JSON file."""
 
-import contextlib
-import json
-import platform
 from dataclasses import asdict, dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from swiglu.bench import envelope, schema
+from swiglu.bench.envelope import Origin
 from swiglu.bench.timing import Memory, Quantiles
 from swiglu.layout import Layout
 
 Storage = Layout | Literal["separate"]
 
-FORMAT = 1
+DTYPES = ("bfloat16", "float16", "float32")
+UNIT = "µs and bytes"
 SHIPPED = Path(__file__).with_name("records")
 
-OURS = "swiglu"  # every contender from this package has a name that starts so
-AGAIN = "swiglu again"  # the same call under a second name: the gap between the two is noise
-CEILINGS = ("copy", "cuBLAS alone")  # these do only part of the work, so they are limits and not peers
+OURS = "swiglu"  # The name of every contender from this package starts with this.
+AGAIN = "swiglu again"  # This is the same call under a second name, so the gap between the two is noise.
+CEILINGS = ("copy", "cuBLAS alone")  # These do only part of the work, so they are limits and not peers.
 
 
 @dataclass(frozen=True)
 class Case:
-    """A problem's size and storage. `hidden` is the inner dimension of the product, or 0 where there is none."""
+    """A problem's size and storage. `hidden` is the inner dimension of the GEMM, or 0 where there is none."""
 
     tokens: int
     hidden: int
     width: int
     dtype: str = "bfloat16"
     layout: Storage = "separate"
+
+    def __post_init__(self) -> None:
+        if min(self.tokens, self.width) < 1 or self.hidden < 0:
+            raise ValueError(f"the shape {self.shape} is impossible")
+        if self.dtype not in DTYPES:
+            raise ValueError(f"the dtype {self.dtype!r} is not one of {', '.join(DTYPES)}")
 
     @property
     def shape(self) -> str:
@@ -56,6 +61,11 @@ class Row:
     memory: dict[str, Memory] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for name, times in self.times.items():
+            if min(times.median, times.p10, times.p90) < 1e-3 or times.samples < 1:
+                raise ValueError(f"the times of {name!r} should be at least a nanosecond, and from one sample or more")
+
     def values(self, metric: str = "time") -> dict[str, float]:
         """Each contender's median "time" in µs, or its "saved" or "working" memory in MiB."""
         if metric == "time":
@@ -71,47 +81,36 @@ class Row:
 
 @dataclass
 class Record:
+    """One suite's rows. The fingerprint in its origin is that of the suite's kernels."""
+
     suite: str
-    device: str
-    versions: dict[str, str]
+    origin: Origin
     rows: list[Row] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, "unit": "µs and bytes"} | asdict(self))
+        envelope.write(path, self.origin, asdict(_Body(UNIT, self.suite, self.rows)))
 
     @classmethod
     def load(cls, path: Path) -> "Record":
-        try:
-            data = json.loads(path.read_bytes())
-            if data["format"] != FORMAT:
-                raise ValueError(f"its format is {data['format']}, and this version reads {FORMAT}")
-            return cls(data["suite"], data["device"], data["versions"], [_row(**row) for row in data["rows"]])
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is not a benchmark record: {error!r}") from error
+        """Raises RecordError for a malformed file. `suites.load` also makes sure that its suite exists."""
+
+        def unpack(origin: Origin, fields: dict[str, Any]) -> Record:
+            body = schema.decode(_Body, fields)
+            return cls(body.suite, origin, body.rows)
+
+        return envelope.read(path, unpack)
 
 
-def _row(case: dict, times: dict, memory: dict, **rest: Any) -> Row:
-    return Row(
-        case=Case(**case),
-        times={name: Quantiles(**values) for name, values in times.items()},
-        memory={name: Memory(**values) for name, values in memory.items()},
-        **rest,
-    )
+@dataclass
+class _Body:
+    """What a suite's file holds inside the envelope."""
 
+    unit: str
+    suite: str
+    rows: list[Row]
 
-def write_json(path: Path, data: object) -> None:
-    """Replace `path` in one step, so that an interruption leaves either the old file or the new one."""
-    text = json.dumps(data, indent=1, ensure_ascii=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.tmp")
-    scratch.write_text(text + "\n", encoding="utf-8")
-    scratch.replace(path)
-
-
-def versions() -> dict[str, str]:
-    """The versions of whatever can affect a measurement."""
-    found = {"Python": platform.python_version(), "CUDA": str(torch.version.cuda)}
-    for name in ("torch", "triton", "nvidia-cutlass-dsl", "jax", "transformers", "liger-kernel", "quack-kernels"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+    def __post_init__(self) -> None:
+        if self.unit != UNIT:
+            raise ValueError(f"its unit is {self.unit!r}, and should be {UNIT!r}")
+        if not self.rows:
+            raise ValueError("it has no rows")

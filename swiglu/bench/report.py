@@ -10,17 +10,28 @@ from swiglu.bench.tables import number, table
 from swiglu.bench.targets import Comparison, Target
 
 METRICS = {"time": "Median time, µs", "saved": "Saved for backward, MiB", "working": "Working memory, MiB"}
+STALENESS = {
+    "recorded": "",
+    "stale": "**Stale:** the kernels have changed since this was recorded.",
+    "unknown": "**Possibly stale:** this record has no fingerprint of the kernels that it measured.",
+}
 
 
 def text(record: Record) -> str:
     """Everything in a record, for the terminal."""
     heading = f"{SUITES[record.suite].title}, on {conditions(record)}"
-    parts = [heading, *measurements(record), problems(record), standing(record), targets([record])]
+    parts = [heading, staleness(record), *measurements(record), problems(record), standing(record), targets([record])]
     return "\n\n".join(filter(None, parts))
 
 
 def conditions(record: Record) -> str:
-    return f"{record.device} ({', '.join(f'{name} {version}' for name, version in record.versions.items())})"
+    versions = ", ".join(f"{name} {version}" for name, version in record.origin.versions.items())
+    return f"{record.origin.device} ({versions})"
+
+
+def staleness(record: Record) -> str:
+    """A warning, unless the record was measured on the kernels that are installed."""
+    return STALENESS[record.origin.status(SUITES[record.suite].kernels.fingerprint())]
 
 
 def measurements(record: Record) -> list[str]:
@@ -61,7 +72,7 @@ def standing(record: Record) -> str:
     wins, ties, losses, gaps = 0, 0, [], []
     for row in record.rows:
         times, peers = row.values(), row.peers()
-        if AGAIN not in times or not peers:
+        if OURS not in times or AGAIN not in times or not peers:
             continue
         ours, (theirs, peer) = times[OURS], min((us, name) for name, us in peers.items())
         noise = abs(ours - times[AGAIN])

@@ -12,7 +12,8 @@ import torch
 from tqdm import tqdm
 
 from swiglu.bench import peers, report
-from swiglu.bench.record import Case, Record, versions
+from swiglu.bench.envelope import Origin
+from swiglu.bench.record import Case, Record
 from swiglu.bench.suites import SUITES
 
 Plan = Mapping[str, Sequence[Case]]
@@ -26,12 +27,16 @@ def run(plan: Plan, out: Path, skip: Collection[str] = (), device: str = "cuda")
         compile_ahead(plan, skip, device)
     records = []
     for name, cases in plan.items():
-        record = Record(name, torch.cuda.get_device_name(), versions())
+        record = Record(name, Origin.here(SUITES[name].kernels.fingerprint()))
         partial = out / f"{name}.partial.json"
         with _stopwatch(name):
             for rows in tqdm(SUITES[name].measure(cases, skip, device), name, len(cases), leave=False, disable=None):
                 record.rows += rows
-                record.save(partial)
+                if record.rows:
+                    record.save(partial)
+            if not record.rows:
+                print(f"{name} has no rows for these cases, so it has no record.")
+                continue
             partial.replace(out / f"{name}.json")
             print(report.text(record))
         records.append(record)

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from swiglu.backends import BACKENDS
 from swiglu.bench import timing
+from swiglu.bench.fingerprint import KERNELS, Kernels
 from swiglu.bench.record import AGAIN, CEILINGS, OURS, Case, Row
 from swiglu.bench.targets import Target
+from swiglu.environment import describe
 
 Call = Callable[[], Any]  # It returns a tensor, or a sequence of them.
 Timer = Callable[[timing.Contenders], dict[str, timing.Quantiles]]
@@ -52,12 +54,13 @@ class Trial:
 class Suite:
     name: str
     title: str
-    about: str  # Markdown, for the performance page
+    about: str  # This is Markdown, for the performance page.
     cases: Sequence[Case]
     targets: Sequence[Target]
     trials: Callable[[Case, str], Iterable[Trial]] = lambda case, device: ()
     timer: Timer = timing.device_times
     chart: Literal["sweep", "bars", "ladder"] | None = None
+    kernels: Kernels = KERNELS  # A change in these makes the suite's record stale.
 
     def accepts(self, case: Case) -> bool:
         return any(bool(own.hidden) == bool(case.hidden) for own in self.cases)
@@ -123,10 +126,6 @@ def check(
         result.data.neg_()
         if not error <= tolerance:
             raise ValueError(f"result {index} is wrong: relative error {error:.1e}, above {tolerance:.1e}")
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def random(case: Case, device: str, *shape: int, scale: float = 1.0) -> Tensor:

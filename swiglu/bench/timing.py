@@ -190,10 +190,16 @@ class _DeviceTimer:
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes that a training step holds beyond its inputs and weights."""
+    """Bytes that a training step holds beyond its inputs and weights.
 
-    saved: int  # between forward and backward, not counting the output
-    working: int  # at the peak, not counting the output and the gradients
+    Attributes:
+        saved: What is held between forward and backward, not counting the output.
+        working: The peak, not counting the output and the gradients.
+        peak: The peak, counting both.
+    """
+
+    saved: int
+    working: int
     peak: int
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from swiglu.__main__ import main
+from swiglu.bench.envelope import Origin
 from swiglu.bench.record import OURS, Case, Record, Row
 from swiglu.bench.timing import Quantiles
 
@@ -24,8 +25,8 @@ def plans(pretend_gpu, monkeypatch, tmp_path):
 
 def test_each_shape_goes_to_the_suites_that_take_it(plans):
     assert main(["bench", "--shape", "3x40", "--shape", "5x16x24", "--dtype", "float16", "--layout", "up_gate"]) == 0
-    product = [Case(5, 16, 24, "float16", "up_gate")]
-    assert plans == [{"elementwise": [Case(3, 0, 40, "float16", "up_gate")], "gate_up": product, "mlp": product}]
+    gemm = [Case(5, 16, 24, "float16", "up_gate")]
+    assert plans == [{"elementwise": [Case(3, 0, 40, "float16", "up_gate")], "gate_up": gemm, "mlp": gemm}]
 
 
 @pytest.mark.parametrize("shape", ["", "12", "0x8", "4x-8", "4x8x", "1x2x3x4", "1e3x8", "4.5x8", "9" * 5000 + "x1"])
@@ -62,27 +63,28 @@ def test_an_existing_file_is_replaced_only_on_request(plans, tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(SystemExit, match="--overwrite"):
         main(["bench", "call", "--out", "."])
-    with pytest.raises(SystemExit, match="not a benchmark record"):
+    with pytest.raises(SystemExit, match="not a readable record"):
         main(["bench", "--show", "."])
     assert main(["bench", "call", "--out", ".", "--overwrite"]) == 0
 
 
 @pytest.mark.parametrize(("name", "status"), [("Liger", 0), ("swiglu recompute", 1)])
 def test_only_our_own_failure_fails_the_command(plans, monkeypatch, name, status):
-    record = Record("mlp", "GPU", {}, [Row("step", Case(1, 8, 8), problems={name: "wrong"})])
+    record = Record("mlp", Origin("GPU", {}), [Row("step", Case(1, 8, 8), problems={name: "wrong"})])
     monkeypatch.setattr("swiglu.bench.run.run", lambda *arguments: [record])
     assert main(["bench", "mlp"]) == status
 
 
 def test_without_a_gpu_or_extras_the_recorded_figures_are_shown(tmp_path):
     row = Row("activation", Case(1, 0, 8), times={OURS: Quantiles(12.3, 1, 20, 5)})
-    Record("call", "Some GPU", {}, [row]).save(tmp_path / "call.json")
+    Record("call", Origin("Some GPU", {}), [row]).save(tmp_path / "call.json")
     script = """
 import pathlib, sys, torch
 sys.modules.update(dict.fromkeys(["matplotlib", "tqdm", "triton", "IPython"]))
 torch.cuda.is_available = lambda: False
-from swiglu.__main__ import bench, main
-bench.SHIPPED = pathlib.Path(sys.argv[1])
+from swiglu.__main__ import main
+from swiglu.bench import cli
+cli.SHIPPED = pathlib.Path(sys.argv[1])
 sys.exit(main(["bench"]))
 """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from swiglu.bench import charts, headlines
+from swiglu.bench.envelope import Origin
 from swiglu.bench.record import OURS, SHIPPED, Case, Record, Row
 from swiglu.bench.suites import SUITES
 from swiglu.bench.suites.ladder import RUNGS
+from swiglu.bench.suites.mlp import CHECKPOINTED, LIGER, LLAMA
 from swiglu.bench.timing import Quantiles
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +32,7 @@ def test_the_chart_compares_within_a_row_and_says_what_was_not_timed():
     def row(tokens, times):
         return Row("forward", Case(tokens, 8, 8), times={name: Quantiles.of([us]) for name, us in times.items()})
 
-    record = Record("ladder", "GPU", {}, [row(64, {"eager": 100, "textbook": 250}), row(1, {"eager": 7})])
+    record = Record("ladder", Origin("GPU", {}), [row(64, {"eager": 100, "textbook": 250}), row(1, {"eager": 7})])
     labels = [[text.get_text() for text in axes.texts] for axes in charts.ladder(record).axes]
     assert labels == [["1.00×", "0.40×"], ["1.00×", "not timed"]]
 
@@ -45,3 +47,16 @@ def test_a_changed_record_changes_the_readme(tmp_path):
     record.rows[0].times[OURS] = replace(record.rows[0].times[OURS], median=98765)
     record.save(tmp_path / "mlp.json")
     assert "98765" in headlines.refreshed(README, tmp_path)
+
+
+def test_the_checkpointed_headline_appears_only_with_its_row(tmp_path):
+    shutil.copytree(SHIPPED, tmp_path, dirs_exist_ok=True)
+    record = Record.load(tmp_path / "mlp.json")
+    record.rows = [row for row in record.rows if row.op != CHECKPOINTED]
+    record.save(tmp_path / "mlp.json")
+    assert "gradient checkpointing" not in headlines.markdown(tmp_path)
+    times = {OURS: 111, "eager": 333, LIGER: 222}
+    record.rows.insert(0, Row(CHECKPOINTED, LLAMA, times={name: Quantiles.of([us]) for name, us in times.items()}))
+    record.save(tmp_path / "mlp.json")
+    (line,) = [line for line in headlines.markdown(tmp_path).splitlines() if "gradient checkpointing" in line]
+    assert [cell.strip() for cell in line.split("|")[2:-1]] == ["111", "333", "222", f"`{LIGER}`"]

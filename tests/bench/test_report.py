@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from swiglu.bench import page, report
+from swiglu.bench.envelope import Origin
 from swiglu.bench.record import AGAIN, OURS, SHIPPED, Case, Record, Row
 from swiglu.bench.suites import SUITES
 from swiglu.bench.targets import Target
@@ -33,12 +34,12 @@ def test_a_factor_below_one_is_not_waived():
 @pytest.mark.parametrize(("fastest", "verdict"), [(25, "| met: 1.41× over 2 rows"), (40, "**missed**: 1.12× over 2")])
 def test_a_target_on_average_holds_the_geometric_mean_and_no_single_row(fastest, verdict):
     rows = [row(fastest, quack=100), row(200, quack=100)]
-    assert verdict in report.targets([Record("gate_up", "GPU", {}, rows)])
+    assert verdict in report.targets([Record("gate_up", Origin("GPU", {}), rows)])
 
 
 def test_our_own_failure_misses_a_target_and_an_absent_peer_leaves_it_unmeasured():
     failed = Row("forward", Case(8, 0, 16), times={"eager": Quantiles(1, 1, 1, 1)}, problems={OURS: "wrong"})
-    text = report.text(Record("elementwise", "GPU", {}, [row(1, eager=2), failed]))
+    text = report.text(Record("elementwise", Origin("GPU", {}), [row(1, eager=2), failed]))
     assert "**missed** in 1 of 2 | failed at forward, 8 × 16" in text
     assert "Not timed: swiglu at forward, 8 × 16, bfloat16, separate: `wrong`" in text
     assert "not measured" in text
@@ -46,7 +47,7 @@ def test_our_own_failure_misses_a_target_and_an_absent_peer_leaves_it_unmeasured
 
 def test_ties_and_losses_are_told_apart_and_ceilings_are_not_peers():
     rows = [row(50, eager=100, copy=10), row(101, eager=100), row(105, 99, eager=100), row(150, tokens=7, eager=100)]
-    text = report.standing(Record("elementwise", "GPU", {}, rows))
+    text = report.standing(Record("elementwise", Origin("GPU", {}), rows))
     assert "1 won, 2 tied, 1 lost" in text
     assert "1.50× eager's time at forward, 7 × 16" in text
 
@@ -54,8 +55,8 @@ def test_ties_and_losses_are_told_apart_and_ceilings_are_not_peers():
 def test_the_page_is_written_with_its_charts(tmp_path):
     step = row(10, eager=20)
     step.memory = dict.fromkeys((OURS, "eager"), Memory(448 << 20, 2, 3))
-    Record("mlp", "Some GPU", {}, [step]).save(tmp_path / "mlp.json")
-    Record("elementwise", "Some GPU", {}, [row(10, eager=20)]).save(tmp_path / "elementwise.json")
+    Record("mlp", Origin("Some GPU", {}), [step]).save(tmp_path / "mlp.json")
+    Record("elementwise", Origin("Some GPU", {}), [row(10, eager=20)]).save(tmp_path / "elementwise.json")
     page.write(page.load(tmp_path), tmp_path)
     text = (tmp_path / "performance.md").read_text(encoding="utf-8")
     assert "448 |" in text
@@ -73,3 +74,18 @@ def test_the_committed_page_matches_the_shipped_records():
 def test_every_suite_ships_a_record_of_all_its_cases():
     shipped = {record.suite: {row.case for row in record.rows} for record in page.load(SHIPPED)}
     assert shipped == {name: set(suite.cases) for name, suite in SUITES.items()}
+
+
+@pytest.mark.parametrize(("fingerprint", "warning"), [(None, "has no fingerprint"), ("0" * 16, "**Stale:**")])
+def test_a_record_of_other_kernels_carries_a_warning(fingerprint, warning):
+    def texts(fingerprint):
+        record = Record("call", Origin("GPU", {}, fingerprint), [row(1, eager=2)])
+        return report.text(record), page.markdown([record])
+
+    assert all(warning in text for text in texts(fingerprint))
+    assert not any(warning in text for text in texts(SUITES["call"].kernels.fingerprint()))
+
+
+def test_no_shipped_record_is_stale():
+    stale = [record.suite for record in page.load(SHIPPED) if report.staleness(record)]
+    assert not stale, f"on a GPU: python -m swiglu bench {' '.join(stale)} --out swiglu/bench/records --overwrite"

@@ -86,6 +86,7 @@ def test_a_run_that_is_cut_short_keeps_its_rows_and_the_earlier_record(tmp_path,
     plan = {"elementwise": [Case(2, 0, 8), Case(3, 0, 8)]}
     (complete,) = run.run(plan, tmp_path, device="cpu")
     assert [path.name for path in tmp_path.iterdir()] == ["elementwise.json"]
+    assert complete.origin.fingerprint == SUITES["elementwise"].kernels.fingerprint()
 
     def interrupt(case, device):
         if case.tokens == 3:
@@ -166,3 +167,8 @@ def test_a_module_that_patch_leaves_alone_is_not_timed_as_ours(monkeypatch):
 
 def test_the_cases_chosen_for_extra_rows_are_among_the_defaults():
     assert set(mlp.CHECKPOINTED_CASES) < set(mlp.CASES) and set(call.MLP_CASES) < set(call.CASES)
+
+
+def test_a_suite_without_rows_leaves_no_record(tmp_path):
+    assert run.run({"model": [Case(1, 8, 8, layout="gate_up")]}, tmp_path, device="cpu") == []
+    assert not list(tmp_path.iterdir())

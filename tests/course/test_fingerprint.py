@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from swiglu.bench.fingerprint import Kernels
 from swiglu.course.profiles.fingerprint import fingerprint
 
 CELL = '''
@@ -106,3 +107,11 @@ def test_a_path_stands_for_the_kernels_in_its_file(tmp_path):
 
     assert of(CELL) == of(CELL.replace("return 1", "return 2").replace("a comment", "another"))
     assert of(CELL) != of(CELL.replace("tl.sigmoid", "tl.exp"))
+
+
+def test_a_folder_of_kernels_is_a_source(tmp_path):
+    def of(text):
+        (tmp_path / "kernels.py").write_text(text)
+        return fingerprint([64, Kernels(tmp_path)])
+
+    assert of(CELL) == of(CELL.replace("a comment", "another")) != of(CELL.replace("return 1", "return 2"))

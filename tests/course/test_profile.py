@@ -1,6 +1,7 @@
 """Profile cells, with a pretend GPU on which the n-th contender takes 10·n µs a token."""
 
 import json
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
@@ -161,3 +162,13 @@ def test_an_observation_is_the_same_live_and_replayed_and_its_text_stays_text(on
 def test_a_name_cannot_leave_the_folder():
     with pytest.raises(ValueError, match="name"):
         observe("../notes", build)
+
+
+def test_records_that_version_0_2_0_wrote_are_replayed(monkeypatch):
+    monkeypatch.setattr(records, "FOLDER", Path(__file__).parents[1] / "bench" / "stored")
+    for name in ("01_forward", "13_memory"):
+        stored = json.loads((records.FOLDER / f"{name}.json").read_bytes())
+        monkeypatch.setattr(records, "fingerprint", lambda sources, stored=stored: stored["fingerprint"])
+        outcome = observe(name, build).outcome
+        assert (outcome.status, outcome.data) == ("recorded", stored["data"])
+        assert outcome.source == "Recorded on NVIDIA H100 80GB HBM3, torch 2.11.0, Triton 3.6.0"

@@ -1,5 +1,9 @@
 """The suites. To add one, write a file that defines a `SUITE` and list it here."""
 
+from pathlib import Path
+
+from swiglu.bench.envelope import RecordError
+from swiglu.bench.record import Record
 from swiglu.bench.suites import call, elementwise, first_call, flex, flex_mlp, gate_up, jax, ladder, mlp, model
 
 # JAX goes last, as it never hands its GPU memory back.
@@ -7,3 +11,11 @@ SUITES = {
     module.SUITE.name: module.SUITE
     for module in (ladder, elementwise, gate_up, mlp, call, first_call, flex, flex_mlp, model, jax)
 }
+
+
+def load(path: Path) -> Record:
+    """The record of one of these suites. Raises RecordError for any other file."""
+    record = Record.load(path)
+    if record.suite not in SUITES:
+        raise RecordError(path, f"its suite is {record.suite!r}, and the suites are {', '.join(SUITES)}")
+    return record

@@ -12,10 +12,11 @@ import torch
 
 from swiglu.bench import peers
 from swiglu.bench.record import OURS, Case, Row
-from swiglu.bench.suite import Call, Suite, describe
+from swiglu.bench.suite import Call, Suite
 from swiglu.bench.suites import elementwise, gate_up, mlp
 from swiglu.bench.targets import Target
 from swiglu.bench.timing import Quantiles
+from swiglu.environment import describe
 
 
 def operation(case: Case) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from swiglu.bench import timing
+from swiglu.bench.fingerprint import JAX_KERNELS
 from swiglu.bench.record import OURS, Case, Row
 from swiglu.bench.suite import Suite, Trial, random, some_rows
 from swiglu.bench.suites import elementwise
@@ -81,5 +82,6 @@ SUITE = Jax(
     ],
     trials=trials,
     timer=partial(timing.wall_times, seconds=0.08),
+    kernels=JAX_KERNELS,
     targets=[Target("Within 3% of XLA's own fusion", ("XLA",), 1.03)],
 )

@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter
 from swiglu.bench import style
 from swiglu.bench.charts import draw_bars, plain_log_ticks
 
-Roof = tuple[str, float, float]  # a name, TB/s and TFLOP/s
+Roof = tuple[str, float, float]  # These are a GPU's name, its TB/s and its TFLOP/s.
 H100: Roof = ("H100 SXM data sheet, bfloat16", 3.35, 989)
 
 

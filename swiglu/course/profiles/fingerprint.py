@@ -1,10 +1,9 @@
-"""A hash of some code that is the same on every machine, Python version and Triton mode.
+"""Finds the code that a notebook's measurement depends on, for `swiglu.bench.fingerprint` to hash.
 
-It is taken over syntax trees, so comments, docstrings and formatting do not change it.
+The result is the same whether Triton compiles or interprets.
 """
 
 import ast
-import hashlib
 import inspect
 import linecache
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from swiglu.bench.fingerprint import Kernels, canonical, digest
 from swiglu.course.runtime import listing, mode
 
 _Value = int | float | str | tuple
@@ -25,6 +25,7 @@ def fingerprint(sources: Sequence[object]) -> str:
     A helper is a Triton kernel or constexpr of the notebook or of this package, or a notebook's function or class.
     CuTe DSL compiles in whatever a function names, so there the package's plain functions and any numbers count too.
     A path stands for the kernels in that file, which is not imported and so needs neither Triton nor CuTe DSL.
+    `swiglu.bench.fingerprint.KERNELS` stands for all the package's kernels, as it does in the benchmark.
     """
     texts = {ascii([source for source in sources if isinstance(source, _Value)])}
     pending = [source for source in sources if not isinstance(source, _Value)]
@@ -35,38 +36,40 @@ def fingerprint(sources: Sequence[object]) -> str:
             continue
         seen.append(given)
         source = _unwrap(given)
-        traced = mode.is_cute(given) or _in_cute_back_end(source)
+        traced = mode.is_cute(given) or _in_cute_backend(source)
         if isinstance(source, FunctionType | ModuleType):
             if not (trees := _trees(source)):
                 raise ValueError(f"the source of {source.__name__} cannot be found")
             for tree in trees:
-                texts.add(_canonical(tree))
+                texts.add(canonical(tree))
                 for name, value in _named(tree, source):
                     if _is_triton(value) and type(value).__name__ == "constexpr":
-                        if not isinstance(value.value, bool):  # a flag may say whether Triton is interpreting
+                        if not isinstance(value.value, bool):  # A flag may say whether Triton is interpreting.
                             texts.add(f"{name} = {value.value!r}")
                     elif traced and _is_constant(value):
                         texts.add(f"{name} = {value!r}")
-                    elif _is_helper(value) or (traced and _in_cute_back_end(_unwrap(value))):
+                    elif _is_helper(value) or (traced and _in_cute_backend(_unwrap(value))):
                         pending.append(value)
+        elif isinstance(source, Kernels):
+            texts.add(source.fingerprint())
         elif isinstance(source, Path):
             functions = [node for node in ast.parse(source.read_bytes()).body if isinstance(node, ast.FunctionDef)]
-            texts |= {_canonical(f) for f in functions if any(_JIT.search(ast.unparse(d)) for d in f.decorator_list)}
+            texts |= {canonical(f) for f in functions if any(_JIT.search(ast.unparse(d)) for d in f.decorator_list)}
         elif isinstance(source, type):
             for method in vars(source).values():
                 plain = _unwrap(method)
                 if isinstance(plain, FunctionType) and plain.__module__ == source.__module__ and _trees(plain):
-                    pending.append(method)  # generated ones have no source
+                    pending.append(method)  # Generated methods have no source, and are left out.
         else:
             raise TypeError(f"a source is some code, a path or a number, not a {type(source).__name__}")
-    return hashlib.sha256("\n".join(sorted(texts)).encode()).hexdigest()[:16]
+    return digest(texts)
 
 
 def _is_triton(value: object) -> bool:
     return type(value).__module__.startswith("triton.")
 
 
-def _in_cute_back_end(value: object) -> bool:
+def _in_cute_backend(value: object) -> bool:
     return isinstance(value, FunctionType | type) and value.__module__.startswith("swiglu.kernels.cute.")
 
 
@@ -127,19 +130,3 @@ def _named(tree: ast.AST, source: FunctionType | ModuleType) -> Iterator[tuple[s
     for node in ast.walk(tree):
         if (value := look_up(node)) is not None:
             yield ast.unparse(node), value
-
-
-def _canonical(node: object) -> str:
-    """Like `ast.dump`, but without the empty fields that each Python version adds, and without docstrings."""
-    if isinstance(node, list):
-        return f"[{','.join(_canonical(item) for item in node if not _is_text(item))}]"
-    if not isinstance(node, ast.AST):
-        return ascii(node)
-    fields = [(name, value) for name, value in ast.iter_fields(node) if value is not None and value != []]
-    if isinstance(node, ast.JoinedStr):  # Python 3.12 pads some f-strings with empty parts
-        fields = [("values", [part for part in node.values if getattr(part, "value", None) != ""])]
-    return f"{type(node).__name__}({','.join(f'{name}={_canonical(value)}' for name, value in fields)})"
-
-
-def _is_text(node: object) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)

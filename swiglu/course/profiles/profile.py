@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from swiglu.bench import tables, timing
-from swiglu.bench.suite import check, describe
+from swiglu.bench.suite import check
 from swiglu.course.profiles import charts, records, turns
 from swiglu.course.profiles.records import NoRecord
+from swiglu.environment import describe
 
 Shape = Mapping[str, Any]
-Count = Callable[..., float] | Mapping[str, Callable[..., float]]  # of a shape: for all contenders, or for each
+# A count gives a shape's bytes or FLOPs, by one function for all contenders or by one for each.
+Count = Callable[..., float] | Mapping[str, Callable[..., float]]
 
-METADATA = "swiglu_record"  # the key under which a cell's output names the record that it showed
+METADATA = "swiglu_record"  # Under this key, a cell's output names the record that it showed.
 
 
 def profile(
@@ -39,8 +41,9 @@ def profile(
         build: Returns {name: function of no arguments}. The others must agree with the first.
         tiny: A shape that a CPU can manage, for the dry run. With None, the dry run builds nothing.
         sources: Code that the result depends on, beyond the notebook's functions and kernels that `build` names.
+            `swiglu.bench.fingerprint.KERNELS` stands for the package's kernels.
         unchecked: Contenders that compute something else, such as a copy. True stands for all.
-        wall: Measure wall time a call in a loop. The default is device time with a cold L2.
+        wall: Measure wall time per call in a loop. The default is device time with a cold L2.
         able: False where this machine's GPU cannot run the contenders, so that the record is shown.
         compiler: Whose version a record's caption gives: "Triton" or "CuTe DSL".
     """

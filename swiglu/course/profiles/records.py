@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from swiglu.bench.record import FORMAT, versions, write_json
+from swiglu.bench import envelope, schema
+from swiglu.bench.envelope import Origin, RecordError
 from swiglu.course.profiles.fingerprint import fingerprint
 
-FOLDER = Path("records")  # beside the notebook
+FOLDER = Path("records")  # This is relative to the notebook.
 
 # The commands of `python -m swiglu.course` set these for the notebooks that they run.
 MODE = "SWIGLU_PROFILES"  # "replay", "dry-run", "record" or "record-missing"
@@ -33,7 +34,7 @@ class Outcome:
     name: str
     fingerprint: str
     status: str
-    source: str  # the same in words, for captions
+    source: str  # This says the same as `status` in words, for captions.
     data: Any = None
 
 
@@ -72,11 +73,10 @@ def obtain(
             raise
         print("This GPU has too little free memory for these shapes, so the record is shown.")
         return recorded
-    device = torch.cuda.get_device_name()
+    origin = Origin.here(key)
     if recording:
-        header = {"format": FORMAT, "device": device, "versions": versions(), "fingerprint": key}
-        write_json(Path(os.environ.get(OUT, FOLDER), f"{name}.json"), header | settings | {"data": data})
-    return Outcome(name, key, "live", f"Measured now on {device}", data)
+        envelope.write(Path(os.environ.get(OUT, FOLDER), f"{name}.json"), origin, settings | {"data": data})
+    return Outcome(name, key, "live", f"Measured now on {origin.device}", data)
 
 
 def has_gpu() -> bool:
@@ -89,20 +89,20 @@ def _as_saved(data: Any) -> Any:
 
 
 def _replay(name: str, key: str, compiler: str) -> Outcome:
-    path = FOLDER / f"{name}.json"
-    try:
-        record = json.loads(path.read_bytes())
-        if record["format"] != FORMAT:
-            raise ValueError(f"format {record['format']}")
-        fresh, data = record["fingerprint"] == key, record["data"]
-        used = record["versions"]
-        where = f"{record['device']}, torch {used['torch']}, {compiler} {used[_PACKAGES[compiler]]}"
-    except FileNotFoundError:
+    path, package = FOLDER / f"{name}.json", _PACKAGES[compiler]
+
+    def unpack(origin: Origin, body: dict[str, Any]) -> Outcome:
+        schema.require(body, ["data"])
+        schema.require(origin.versions, ["torch", package], "versions")
+        where = f"{origin.device}, torch {origin.versions['torch']}, {compiler} {origin.versions[package]}"
+        if origin.status(key) == "recorded":
+            return Outcome(name, key, "recorded", f"Recorded on {where}", body["data"])
+        source = f"STALE: the code or shapes have changed since this was recorded on {where}"
+        return Outcome(name, key, "stale", source, body["data"])
+
+    if not os.path.exists(path):
         return Outcome(name, key, "missing", f"Not measured: this needs a GPU, and there is no {path.as_posix()}")
-    except (KeyError, TypeError, ValueError) as error:
-        return Outcome(name, key, "missing", f"Not measured: {path.as_posix()} is not a readable record ({error})")
-    if fresh:
-        return Outcome(name, key, "recorded", f"Recorded on {where}", data)
-    return Outcome(
-        name, key, "stale", f"STALE: the code or shapes have changed since this was recorded on {where}", data
-    )
+    try:
+        return envelope.read(path, unpack)
+    except RecordError as error:
+        return Outcome(name, key, "missing", f"Not measured: {error}")

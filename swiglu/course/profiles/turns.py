@@ -44,7 +44,7 @@ def _resume() -> None:
 
 
 def _lock(**steps: str) -> None:
-    import fcntl  # not on Windows, which still replays records
+    import fcntl  # Windows lacks this module, and must still replay records.
 
     for name, kind in steps.items():
         fcntl.flock(_files[name], getattr(fcntl, f"LOCK_{kind}"))
