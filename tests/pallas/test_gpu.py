@@ -77,10 +77,12 @@ def test_approx_takes_the_instruction(name):
         ("swiglu", (3, 5), "9.0", "one whole tile"),
         ("swiglu", (2**19, 4096), "9.0", "32 bits"),
         ("swiglu", (8, 1024), "8.0", "for Hopper"),
-        ("gate_up", (64, 1024), "9.0", "no fused product"),
+        ("gate_up", (64, 1024), "9.0", "no fused GEMM"),
     ],
 )
-def test_where_no_kernel_suits_none_is_plain_jax_and_pallas_says_why(kind, shape, capability, reason, monkeypatch):
+def test_where_no_kernel_applies_the_default_is_plain_jax_and_pallas_says_why(
+    kind, shape, capability, reason, monkeypatch
+):
     monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(compute_capability=capability)])
     op, x = Op(kind, None), jax.ShapeDtypeStruct(shape, jnp.bfloat16)
     arrays = [x] * (2 if kind == "swiglu" else 3)

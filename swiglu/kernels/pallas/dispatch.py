@@ -2,7 +2,7 @@
 
 Tracing sees only shapes. Each platform has a lowering rule of its own, so a program exported for a TPU from a CPU host
 holds the real kernels. `lax.platform_dependent` does the same, but traces every platform's kernel on every host, and
-cannot say why a call is refused.
+cannot say why a call is refused. The kernels are imported only when a program is lowered for their platform.
 """
 
 from functools import partial
@@ -11,33 +11,32 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from swiglu.kernels.pallas import xla
+from swiglu.kernels.pallas import jax_internals, xla
 
 _kernel_p = Primitive("swiglu_kernel")
 _kernel_p.multiple_results = True
 
 
 def call(
-    name: str, arrays: tuple[Array | None, ...], backend: str | None, product: bool, **options: Any
+    name: str, arrays: tuple[Array | None, ...], backend: str | None, for_gemm: bool, **options: Any
 ) -> list[Array]:
-    """The kernel that stands for `xla.name(*arrays, **options)`. `product` says that it serves `gate_up`."""
+    """The kernel that stands for `xla.name(*arrays, **options)`. `for_gemm` says that it serves `gate_up`."""
     per_token = 1 if name == "gate_up" else len(arrays)
 
     @jax.custom_batching.custom_vmap
     def bind(*arrays: Array | None) -> list[Array]:
         present, tree = jax.tree.flatten(arrays)
         return _kernel_p.bind(
-            *present, name=name, tree=tree, backend=backend, product=product, options=tuple(options.items())
+            *present, name=name, tree=tree, backend=backend, for_gemm=for_gemm, options=tuple(options.items())
         )
 
     @bind.def_vmap
     def _(size: int, batched: list[Any], *arrays: Any) -> tuple[list[Array], list[bool]]:
         def again(*arrays: Any) -> list[Array]:
-            return call(name, arrays, backend, product, **options)
+            return call(name, arrays, backend, for_gemm, **options)
 
         if any(batched[per_token:]):  # each example has weights of its own
             results = jax.lax.map(
@@ -62,48 +61,58 @@ def _(*avals: Any, name: str, tree: Any, options: Any, **_: Any) -> list[Any]:
     return list(jax.make_jaxpr(plain)(*tree.unflatten(avals)).out_avals)
 
 
-def _kernel(platform: str | None, context: Any, name: str, x: Any, layout: str | None, product: bool) -> Any:
-    """The launcher for this platform and these arrays, or else the reason why there is none."""
+def _refusal(platform: str | None, ctx: Any, name: str, x: Any, layout: str | None, for_gemm: bool) -> str | None:
+    """Returns the reason why no kernel can run `x` on this platform, or None if one can."""
     if x.dtype == jnp.float64:
         return "its kernels compute in float32"
-    if _partitioned(context):
-        return "XLA cannot split a kernel over devices; call it inside jax.shard_map"
-    if platform in ("tpu", "cpu"):
-        from swiglu.kernels.pallas import tpu
+    if jax_internals.is_partitioned(ctx):
+        return "XLA cannot partition a kernel over devices; call it inside jax.shard_map"
+    if platform == "cpu":
+        return None
+    if platform == "tpu":
+        from swiglu.kernels.pallas.tpu import chip
 
-        return partial(getattr(tpu, name), interpret=platform == "cpu")
+        return chip.gemm_refusal(x.dtype) if name == "gate_up" else None
     if platform != "cuda":
-        return "it has kernels for TPUs and NVIDIA GPUs"
-    if product:
-        return "it has no fused product for GPUs"
+        return "it has kernels only for TPUs and NVIDIA GPUs"
+    if for_gemm:
+        return "it has no fused GEMM for GPUs"
     from swiglu.kernels.pallas import gpu
 
-    return gpu.refusal(x, layout) or getattr(gpu, name)
+    return gpu.refusal(x, layout)
 
 
-def _partitioned(context: Any) -> bool:
-    """Whether it is left to XLA to spread the program over several devices."""
-    if hasattr(context, "manual_axes"):
-        return any(size > 1 for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
-    return getattr(context, "num_devices", 1) > 1
+def _choose(platform: str | None, ctx: Any, name: str, layout: str | None, backend: str | None, for_gemm: bool) -> Any:
+    """Returns the launcher of this platform's kernel, or else the plain JAX function that takes the same arguments."""
+    if any(aval.size == 0 for aval in ctx.avals_in):
+        return getattr(xla, name)
+    x = ctx.avals_in[1 if name == "backward" else 0]  # In backward, dy comes before x.
+    if reason := _refusal(platform, ctx, name, x, layout, for_gemm):
+        if backend:
+            raise RuntimeError(
+                f"backend='pallas' cannot run {x.str_short()} on {platform or 'this platform'}: {reason}"
+            )
+        return getattr(xla, name)
+    if platform == "cuda":
+        from swiglu.kernels.pallas import gpu
+
+        return getattr(gpu, name)
+    from swiglu.kernels.pallas import tpu
+
+    if backend is None and name != "gate_up" and tpu.choose_block(name, x, layout) is None:
+        # The launcher would have XLA copy the halves apart first, whereas XLA's own fusion reads them in place.
+        return getattr(xla, name)
+    return partial(getattr(tpu, name), interpret=platform == "cpu")
 
 
 def _lower(
-    platform: str | None, ctx: Any, *args: Any, name: str, tree: Any, backend: str | None, product: bool, options: Any
+    platform: str | None, ctx: Any, *args: Any, name: str, tree: Any, backend: str | None, for_gemm: bool, options: Any
 ) -> Any:
-    x, options = ctx.avals_in[name == "backward"], dict(options)
-    kernel = _kernel(platform, ctx.module_context.axis_context, name, x, options["layout"], product)
-    if any(aval.size == 0 for aval in ctx.avals_in):  # nothing to launch
-        kernel = getattr(xla, name)
-    elif isinstance(kernel, str):
-        if backend:
-            raise RuntimeError(
-                f"backend='pallas' cannot run {x.str_short()} on {platform or 'this platform'}: {kernel}"
-            )
-        kernel = getattr(xla, name)
+    options = dict(options)
+    launcher = _choose(platform, ctx, name, options["layout"], backend, for_gemm)
     # shard_map has checked this call's types already, and Pallas's interpreter would not pass that check inside.
-    with _check_vma(False):
-        return mlir.lower_fun(lambda *arrays: kernel(*tree.unflatten(arrays), **options))(ctx, *args)
+    with jax_internals.without_vma_check():
+        return mlir.lower_fun(lambda *arrays: launcher(*tree.unflatten(arrays), **options))(ctx, *args)
 
 
 @_kernel_p.def_impl

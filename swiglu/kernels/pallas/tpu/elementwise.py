@@ -16,8 +16,11 @@ from jax.experimental import pallas as pl
 from swiglu.activation import Activation
 from swiglu.kernels.pallas import xla
 from swiglu.kernels.pallas.activation import gated, gated_backward
-from swiglu.kernels.pallas.tpu import blocks
+from swiglu.kernels.pallas.tpu import blocks, chip
 from swiglu.kernels.pallas.tpu.launch import deinterleave, interleave, itemsize, launch
+
+# These count the arrays of y's size that a kernel can touch: gate, up and y, and in backward their gradients too.
+OPERANDS = {"forward": 3, "backward": 6}
 
 
 def forward(x: Array, x_up: Array | None, *, layout: str | None, activation: Activation, interpret: Any) -> list[Array]:
@@ -25,9 +28,10 @@ def forward(x: Array, x_up: Array | None, *, layout: str | None, activation: Act
         _store(y_ref, gated(*_load_gate_up(x_ref, x_up_ref, layout), activation))
 
     y = jax.ShapeDtypeStruct((x.shape[0], x.shape[1] // (2 if layout else 1)), x.dtype)
-    if not _fits(y, layout, operands=3):
+    block = choose_block("forward", x, layout)
+    if block is None:  # Whole rows do not fit in VMEM, so XLA splits the halves first.
         return forward(*xla.split(x, x_up, layout), layout=None, activation=activation, interpret=interpret)
-    return _launch(swiglu_forward, y, layout, [x, x_up], [y], interpret)
+    return _launch(swiglu_forward, y, block, [x, x_up], [y], interpret)
 
 
 def backward(
@@ -53,7 +57,8 @@ def backward(
             _store(dx_up_ref, d_up)
         _store(y_ref, y)
 
-    if not _fits(dy, layout, operands=6):
+    block = choose_block("backward", x, layout)
+    if block is None:  # Whole rows do not fit in VMEM, so XLA splits the halves first and packs their gradients after.
         d_gate, d_up, *y = backward(
             dy,
             *xla.split(x, x_up, layout),
@@ -64,7 +69,7 @@ def backward(
         )
         return list(compress((*xla.pack(d_gate, d_up, layout), *y), wanted))  # type: ignore[arg-type]
     outputs = [like if want else None for like, want in zip((x, x_up, dy), wanted, strict=True)]
-    return _launch(swiglu_backward, dy, layout, [dy, x, x_up], outputs, interpret)
+    return _launch(swiglu_backward, dy, block, [dy, x, x_up], outputs, interpret)
 
 
 def _halves(ref: Any, layout: str) -> tuple[slice, slice]:
@@ -84,17 +89,16 @@ def _store(ref: Any, value: Array, columns: slice = slice(None)) -> None:
         ref[:, columns] = value.astype(ref.dtype)
 
 
-def _fits(y: Any, layout: str | None, operands: int) -> bool:
-    """False only for halves so wide that a few whole rows exceed the budget. XLA then takes them apart."""
-    block = blocks.elementwise_block(y.shape[0], y.shape[1], itemsize(y), layout)
-    return blocks.elementwise_vmem(block, itemsize(y), operands) <= blocks.VMEM_BUDGET
+def choose_block(name: str, x: Any, layout: str | None) -> tuple[int, int] | None:
+    """Returns the block of y for kernel `name` on the target chip, or None if `x`'s packed halves are too wide."""
+    preferred = blocks.elementwise_block(x.shape[0], x.shape[1] // (2 if layout else 1), itemsize(x), layout)
+    return blocks.fit_elementwise(preferred, itemsize(x), layout, OPERANDS[name], chip.vmem_budget())
 
 
 def _launch(
-    kernel: Callable[..., None], y: Any, layout: str | None, inputs: list[Any], outputs: list[Any], interpret: Any
+    kernel: Callable[..., None], y: Any, block: tuple[int, int], inputs: list[Any], outputs: list[Any], interpret: Any
 ) -> list[Array]:
-    tokens, width = y.shape
-    rows, columns = blocks.elementwise_block(tokens, width, itemsize(y), layout)
+    (tokens, width), (rows, columns) = y.shape, block
 
     def blocked(x: Any) -> tuple[Any, pl.BlockSpec]:
         times = 1 if x is None else x.shape[1] // width  # a packed operand's block is twice as wide

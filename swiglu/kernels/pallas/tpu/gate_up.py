@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from swiglu.activation import Activation
 from swiglu.kernels.pallas import xla
 from swiglu.kernels.pallas.activation import gated
-from swiglu.kernels.pallas.tpu import blocks
+from swiglu.kernels.pallas.tpu import blocks, chip
 from swiglu.kernels.pallas.tpu.launch import Operand, deinterleave, itemsize, launch
 
 
@@ -31,8 +31,11 @@ def gate_up(
     keep: bool,
     interpret: Any,
 ) -> list[Array]:
+    if not interpret and (reason := chip.gemm_refusal(x.dtype)):
+        raise RuntimeError(f"backend='pallas' cannot run the fused GEMM: {reason}")
     (tokens, hidden), width = x.shape, w.shape[0] // (2 if layout else 1)
-    rows, columns, depth = blocks.product_block(tokens, width, hidden, itemsize(x), layout)
+    preferred = blocks.gemm_block(tokens, width, hidden, itemsize(x), layout)
+    rows, columns, depth = blocks.fit_gemm(preferred, itemsize(x), 3 if keep else 1, chip.vmem_budget())
 
     def load(ref: Any) -> Array:
         if hidden % depth == 0:

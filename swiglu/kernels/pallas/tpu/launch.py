@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from swiglu.kernels.pallas.tpu.blocks import VMEM_BUDGET
+from swiglu.kernels.pallas.tpu import chip
 
 Operand = tuple[Any, pl.BlockSpec]  # an array and its blocks. For an output, anything of its shape and dtype
 
@@ -40,7 +40,7 @@ def launch(
         out_specs=[spec for _, spec in outs],
         out_shape=[jax.ShapeDtypeStruct(x.shape, stored(x.dtype)) for x, _ in outs],
         scratch_shapes=scratch,
-        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=VMEM_BUDGET),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=chip.vmem_budget()),
         interpret=interpret,
         name=kernel.__name__,
     )(*(x.astype(stored(x.dtype)) for x, _ in ins))
