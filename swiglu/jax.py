@@ -27,18 +27,18 @@ DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 def swiglu(gate: Array, up: Array, *, activation: str | Activation = "silu", backend: str | None = None) -> Array:
-    """act(gate) · up, element by element, computed in float32 and rounded once."""
+    """Returns act(gate) · up, elementwise, computed in float32 and rounded once."""
     _check(backend, gate=gate, up=up)
-    _fits("up", up, "gate", gate, gate.shape)
+    _check_shape("up", up, "gate", gate, gate.shape)
     return _run((gate, up), None, resolve(activation), backend)
 
 
 def swiglu_packed(
     x: Array, *, layout: Layout, activation: str | Activation = "silu", backend: str | None = None
 ) -> Array:
-    """`swiglu` of the gate and up that share the last dimension of `x`: [..., 2n] to [..., n]."""
+    """Returns `swiglu` of the gate and up that share the last dimension of `x`: [..., 2n] to [..., n]."""
     _check(backend, x=x)
-    _halves("x", x, -1, layout)
+    _check_packed("x", x, -1, layout)
     return _run((x, None), layout, resolve(activation), backend)
 
 
@@ -52,10 +52,10 @@ def gate_up(
     activation: str | Activation = "silu",
     backend: str | None = None,
 ) -> Array:
-    """`swiglu(x @ w_gate.T + b_gate, x @ w_up.T + b_up)`. The weights are [out, in], the transpose of Flax's."""
+    """Returns `swiglu(x @ w_gate.T + b_gate, x @ w_up.T + b_up)`. Weights are [out, in], the transpose of Flax's."""
     _check(backend, x=x, w_gate=w_gate, w_up=w_up, b_gate=b_gate, b_up=b_up)
-    _linear(x, "w_gate", w_gate, b_gate=b_gate, b_up=b_up)
-    _fits("w_up", w_up, "w_gate", w_gate, w_gate.shape)
+    _check_linear(x, "w_gate", w_gate, b_gate=b_gate, b_up=b_up)
+    _check_shape("w_up", w_up, "w_gate", w_gate, w_gate.shape)
     return _run((x, w_gate, w_up, b_gate, b_up), None, resolve(activation), backend)
 
 
@@ -68,10 +68,10 @@ def gate_up_packed(
     activation: str | Activation = "silu",
     backend: str | None = None,
 ) -> Array:
-    """`gate_up` for one weight [2·out, in] and bias [2·out], packed along their first dimension."""
+    """Returns `gate_up` for one weight [2·out, in] and bias [2·out], packed along their first dimension."""
     _check(backend, x=x, w=w, b=b)
-    _linear(x, "w", w, b=b)
-    _halves("w", w, 0, layout)
+    _check_linear(x, "w", w, b=b)
+    _check_packed("w", w, 0, layout)
     return _run((x, w, None, b, None), layout, resolve(activation), backend)
 
 
@@ -90,41 +90,41 @@ def _check(backend: str | None, **arrays: Any) -> None:
             raise TypeError(f"{first_name} is {first.dtype} but {name} is {x.dtype}")
 
 
-def _fits(name: str, x: Array | None, other_name: str, other: Array, shape: tuple[int, ...]) -> None:
+def _check_shape(name: str, x: Array | None, other_name: str, other: Array, shape: tuple[int, ...]) -> None:
     if x is not None and x.shape != shape:
         raise ValueError(f"{other_name} has shape {other.shape} but {name} has shape {x.shape}: expected {shape}")
 
 
-def _halves(name: str, x: Array, axis: int, layout: str) -> None:
+def _check_packed(name: str, x: Array, axis: int, layout: str) -> None:
     check_layout(layout)
     halves(name, x, axis)
 
 
-def _linear(x: Array, name: str, w: Array, **biases: Array | None) -> None:
+def _check_linear(x: Array, name: str, w: Array, **biases: Array | None) -> None:
     weight_shape(name, w, x)
     for b_name, b in biases.items():
-        _fits(b_name, b, name, w, w.shape[:1])
+        _check_shape(b_name, b, name, w, w.shape[:1])
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _run(arrays: tuple[Any, ...], layout: str | None, activation: Activation, backend: str | None) -> Array:
-    """`arrays` is `(x, x_up)` or `(x, w, w_up, b, b_up)`."""
-    product, shape = len(arrays) > 2, arrays[0].shape
+    """Flattens the leading dimensions and runs the op. `arrays` is `(x, x_up)` or `(x, w, w_up, b, b_up)`."""
+    is_gemm, shape = len(arrays) > 2, arrays[0].shape
     matrix = math.prod(shape[:-1]), math.prod(shape[-1:])
     arrays = tuple(
-        x if x is None or (product and i) else x.reshape(matrix) for i, x in enumerate(_varying_alike(arrays))
+        x if x is None or (is_gemm and i) else x.reshape(matrix) for i, x in enumerate(_match_varying_axes(arrays))
     )
     if backend != "xla":
-        y = (_gate_up if product else _swiglu)(arrays, layout, activation, backend)
-    elif product:
+        y = (_gate_up if is_gemm else _swiglu)(arrays, layout, activation, backend)
+    elif is_gemm:
         (y,) = xla.gate_up(*arrays, layout=layout, activation=activation, keep=False)
     else:
         (y,) = xla.forward(*arrays, layout=layout, activation=activation)
     return y.reshape((*shape[:-1], y.shape[1]) if shape else ())
 
 
-def _varying_alike(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Under `shard_map`, mark all as varying over the same mesh axes, so that a shared weight's gradient is summed."""
+def _match_varying_axes(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Marks all arrays as varying over the same `shard_map` axes, so that a replicated weight's gradient is summed."""
 
     def varying(x: Array) -> frozenset[str]:
         return jax.typeof(x).manual_axis_type.varying
@@ -135,21 +135,20 @@ def _varying_alike(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
 def _swiglu(arrays: tuple[Any, ...], layout: str | None, activation: Activation, backend: str | None) -> Array:
-    return call("forward", arrays, backend, False, layout=layout, activation=activation)[0]
+    return call("forward", arrays, backend, for_gemm=False, layout=layout, activation=activation)[0]
 
 
 def _swiglu_forward(primals: tuple[Any, ...], *options: Any) -> tuple[Array, Any]:
     arrays = tuple(p and p.value for p in primals)
-    # A residual must be a tree of arrays, so what is wanted travels as the tree's structure.
+    # Residuals may hold only arrays, so the tree's structure records which gradients are wanted: () if so, else None.
     return _swiglu(arrays, *options), (arrays, [() if p and p.perturbed else None for p in primals])
 
 
 def _swiglu_backward(layout: str | None, activation: Activation, backend: str | None, saved: Any, dy: Array) -> Any:
     arrays, wanted = saved[0], tuple(mark is not None for mark in saved[1])
-    found = iter(
-        call("backward", (dy, *arrays), backend, False, layout=layout, activation=activation, wanted=(*wanted, False))
-    )
-    return (tuple(next(found) if want else None for want in wanted),)
+    options = {"layout": layout, "activation": activation, "wanted": (*wanted, False)}
+    gradients = iter(call("backward", (dy, *arrays), backend, for_gemm=False, **options))
+    return (tuple(next(gradients) if want else None for want in wanted),)
 
 
 _swiglu.defvjp(_swiglu_forward, _swiglu_backward, symbolic_zeros=True)
@@ -157,18 +156,19 @@ _swiglu.defvjp(_swiglu_forward, _swiglu_backward, symbolic_zeros=True)
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
 def _gate_up(arrays: tuple[Any, ...], layout: str | None, activation: Activation, backend: str | None) -> Array:
-    return call("gate_up", arrays, backend, True, layout=layout, activation=activation, keep=False)[0]
+    return call("gate_up", arrays, backend, for_gemm=True, layout=layout, activation=activation, keep=False)[0]
 
 
 def _gate_up_forward(arrays: Any, layout: str | None, activation: Activation, backend: str | None) -> tuple[Array, Any]:
-    y, *h = call("gate_up", arrays, backend, True, layout=layout, activation=activation, keep=True)
+    y, *h = call("gate_up", arrays, backend, for_gemm=True, layout=layout, activation=activation, keep=True)
     return y, (arrays, h)
 
 
 def _gate_up_backward(layout: str | None, activation: Activation, backend: str | None, saved: Any, dy: Array) -> Any:
     arrays, h = saved
-    dh = call("backward", (dy, *h), backend, True, layout=None, activation=activation, wanted=(True, True, False))
-    # The plain products are XLA's. It drops the forward ones, and those for gradients that nobody uses.
+    wanted = (True, True, False)  # Backward writes the gradients of gate and up, and does not recompute y.
+    dh = call("backward", (dy, *h), backend, for_gemm=True, layout=None, activation=activation, wanted=wanted)
+    # XLA runs dgrad and wgrad. It removes the forward GEMMs that `vjp` traces, and those of unused gradients.
     return (jax.vjp(partial(xla.project, layout=layout), *arrays)[1](tuple(dh)),)
 
 

@@ -1,4 +1,4 @@
-"""`swiglu.jax` and its kernels. The torch API's `pallas` back end is in tests/contract, and in tests/xla."""
+"""`swiglu.jax` and its kernels. The torch API's `pallas` backend is in tests/contract, and in tests/xla."""
 
 import pytest
 

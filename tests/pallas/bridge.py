@@ -24,7 +24,7 @@ def function(op, **options):
 
 
 def step(f):
-    """`(dy, *arrays)` to the output and every gradient."""
+    """Returns a function that maps `(dy, *arrays)` to the output and every gradient."""
 
     def run(dy, *arrays):
         y, pull_back = jax.vjp(f, *arrays)
@@ -34,7 +34,7 @@ def step(f):
 
 
 def verify(op, inputs, activation=harness.SILU, run=None, **options):
-    """Hold `run`, which is like `step`'s result, to the contract. By default it is the public function's step."""
+    """Checks `run`, a function like those from `step`, against the contract. The default is the public function."""
     run = run or jax.jit(step(function(op, activation=activation, **options)))
     dy = torch.randn_like(op.exact(*inputs))
     y, *gradients = map(to_torch, run(*map(to_jax, (dy, *inputs))))

@@ -19,7 +19,7 @@ from .bridge import function, lowered, step, to_jax, verify
 hopper = pytest.mark.skipif(
     not getattr(jax.devices()[0], "compute_capability", "").startswith("9."), reason="needs JAX on a Hopper GPU"
 )
-# Whole tiles, a ragged edge on both sides, 8-byte vectors, and an odd width.
+# The shapes give whole tiles, a ragged edge on both sides, 8-byte vectors, and an odd width.
 SHAPES = [(4, 1024), (19, 328), (5, 3420), (3, 1101)]
 cover = pytest.mark.parametrize(
     ("op", "shape", "dtype", "activation"),
@@ -48,7 +48,7 @@ def test_forward_and_backward_lower_to_a_kernel_each(op, shape, dtype, activatio
 @pytest.mark.skipif(not hasattr(plgpu, "force_gpu_interpret_mode"), reason="the GPU interpreter came with JAX 0.11")
 @cover
 def test_interpreted(op, shape, dtype, activation, monkeypatch):
-    def shuffle(mask, *arrays, layout, result):  # the interpreter has no registers
+    def shuffle(mask, *arrays, layout, result):  # The interpreter has no registers to shuffle.
         vectors = jnp.concatenate([x.reshape(-1, layout.to_mgpu().vec_size) for x in arrays], 1)
         return jnp.stack([vectors[:, i] for i in mask], 1).reshape(result.to_mgpu().shape)
 
@@ -88,7 +88,7 @@ def test_where_no_kernel_applies_the_default_is_plain_jax_and_pallas_says_why(
     arrays = [x] * (2 if kind == "swiglu" else 3)
     text = lowered(jax.value_and_grad(lambda *arrays: function(op)(*arrays).sum()), arrays, "cuda")
     assert "custom_call" not in text
-    assert "while" not in text  # which is what the interpreter makes of a grid
+    assert "while" not in text  # The interpreter would have turned the grid into a while loop.
     with pytest.raises(RuntimeError, match=reason):
         lowered(function(op, backend="pallas"), arrays, "cuda")
 

@@ -26,7 +26,7 @@ def on_the_cpu():
 
 
 def arguments(op, leading, **sizes):
-    """dy, then the inputs, in float32."""
+    """Returns dy and then the inputs, in float32."""
     inputs = op.inputs(leading, dtype=torch.float32, **sizes)
     return [to_jax(t) for t in (torch.randn_like(op.exact(*inputs)), *inputs)]
 
@@ -98,7 +98,7 @@ def test_shard_map_over_tokens_and_width(op, axis_type):
     mesh = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("data", "model"), (axis_type,) * 2)
     arrays, by_both = arguments(op, (6,)), P("data", "model")
     specs = [by_both] * len(arrays)
-    if op.kind == "gate_up":  # x is shared along one axis and the weights along the other, so both gradients are sums
+    if op.kind == "gate_up":  # x and the weights are each replicated along one axis, so their gradients are sums.
         specs[1:] = [P("data", None), *(P("model", *[None] * (x.ndim - 1)) for x in arrays[2:])]
     f = jax.shard_map(function(op, backend="pallas"), mesh=mesh, in_specs=tuple(specs[1:]), out_specs=by_both)
     placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs, strict=True)]

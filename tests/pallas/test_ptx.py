@@ -16,7 +16,7 @@ SIZE = 1024
 
 
 def kernel(f, lanes=4):
-    """`f(*arrays, layout=...)` on whole arrays, in one program."""
+    """Returns a kernel that runs `f(*arrays, layout=...)` on whole arrays in one CTA."""
     layout = plgpu.Layout.WG_STRIDED((SIZE,), vec_size=lanes)
 
     def body(*refs):
@@ -28,7 +28,7 @@ def kernel(f, lanes=4):
 
 
 forms = pytest.mark.parametrize(
-    ("dtype", "lanes", "suffix", "bound"),  # the bounds are those of the PTX manual, plus the result's rounding
+    ("dtype", "lanes", "suffix", "bound"),  # The bounds are the PTX manual's, plus the result's rounding.
     [
         (jnp.float32, 4, "f32", 2**-11),
         (jnp.float16, 4, "f16x2", 2**-10),

@@ -54,18 +54,18 @@ def on_the_cpu():
 
 @pytest.fixture
 def checked(monkeypatch, capsys):
-    """The public functions under the TPU interpreter, with blocks so small that every axis has a ragged second one."""
+    """Runs the public functions in the TPU interpreter, with blocks so small that every axis ends in a ragged one."""
 
     def call(name, arrays, backend, for_gemm, **options):
         return getattr(tpu, name)(*arrays, **options, interpret=CHECKED)
 
     monkeypatch.setattr(swiglu.jax, "call", call)
-    monkeypatch.setattr(swiglu.jax, "_run", swiglu.jax._run.__wrapped__)  # past jit's cache
+    monkeypatch.setattr(swiglu.jax, "_run", swiglu.jax._run.__wrapped__)  # This bypasses jit's cache.
     monkeypatch.setattr(blocks, "MIN_TRANSFER", 2**15)
     monkeypatch.setattr(blocks, "MAX_COLUMNS", 128)
     monkeypatch.setattr(blocks, "gemm_block", lambda *args: (128, 128, 128))
     yield
-    assert "RACE DETECTED" not in capsys.readouterr().out  # before JAX 0.12, a race is only printed
+    assert "RACE DETECTED" not in capsys.readouterr().out  # Before JAX 0.12, a data race is only printed.
 
 
 @ops("swiglu", "gate_up")

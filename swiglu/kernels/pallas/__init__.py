@@ -1,1 +1,1 @@
-"""Pallas kernels: `tpu/` for TPUs and the interpreter, `gpu.py` for Hopper, and their plain twins in `xla.py`."""
+"""Pallas kernels: `tpu/` for TPUs and the interpreter, `gpu.py` for Hopper, and plain JAX versions in `xla.py`."""

@@ -23,8 +23,11 @@ _kernel_p.multiple_results = True
 def call(
     name: str, arrays: tuple[Array | None, ...], backend: str | None, for_gemm: bool, **options: Any
 ) -> list[Array]:
-    """The kernel that stands for `xla.name(*arrays, **options)`. `for_gemm` says that it serves `gate_up`."""
-    per_token = 1 if name == "gate_up" else len(arrays)
+    """Computes `xla.<name>(*arrays, **options)` with a kernel, if the platform has one.
+
+    `for_gemm` marks the forward and the backward of `gate_up`, neither of which uses a kernel on a GPU.
+    """
+    per_token = 1 if name == "gate_up" else len(arrays)  # This many leading arrays have one row per token.
 
     @jax.custom_batching.custom_vmap
     def bind(*arrays: Array | None) -> list[Array]:
@@ -35,21 +38,21 @@ def call(
 
     @bind.def_vmap
     def _(size: int, batched: list[Any], *arrays: Any) -> tuple[list[Array], list[bool]]:
-        def again(*arrays: Any) -> list[Array]:
+        def unbatched(*arrays: Any) -> list[Array]:
             return call(name, arrays, backend, for_gemm, **options)
 
-        if any(batched[per_token:]):  # each example has weights of its own
+        if any(batched[per_token:]):  # Each example has its own weights, so each needs its own launch.
             results = jax.lax.map(
-                lambda own: again(*(x if o is None else o for x, o in zip(arrays, own, strict=True))),
+                lambda own: unbatched(*(x if o is None else o for x, o in zip(arrays, own, strict=True))),
                 [x if b else None for x, b in zip(arrays, batched, strict=True)],
             )
-        else:  # the batch is just more tokens, which keeps the blocks large
+        else:  # The batch is folded into the tokens, which keeps the blocks large.
             tokens = arrays[0].shape[-2]
             merged = [
                 x if x is None else jnp.broadcast_to(x, (size, *x.shape[-2:])).reshape(size * tokens, x.shape[-1])
                 for x in arrays[:per_token]
             ]
-            results = [y.reshape(size, tokens, y.shape[-1]) for y in again(*merged, *arrays[per_token:])]
+            results = [y.reshape(size, tokens, y.shape[-1]) for y in unbatched(*merged, *arrays[per_token:])]
         return results, [True] * len(results)
 
     return bind(*arrays)
@@ -117,7 +120,7 @@ def _lower(
 
 @_kernel_p.def_impl
 def _(*arrays: Array, **params: Any) -> list[Array]:
-    with jax.disable_jit(False):  # the public functions are jitted, so only `disable_jit` leads here
+    with jax.disable_jit(False):  # The public functions are jitted, so this runs only under `disable_jit`.
         return jax.jit(partial(_kernel_p.bind, **params))(*arrays)
 
 

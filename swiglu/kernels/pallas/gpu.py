@@ -1,8 +1,8 @@
-"""The activation and its backward in Mosaic GPU: 6 and 10 bytes an element in bfloat16.
+"""y = act(gate) · up and its backward in Mosaic GPU. They move 6 and 10 bytes per element in bfloat16.
 
-A program is one warpgroup of 128 threads, which moves one tile straight between global memory and its registers.
-Mosaic GPU has no masked loads, so a tile that would cross an edge is moved back to end at it. Two programs then
-write the same bits to a few elements.
+Each thread block (CTA) is one warpgroup of 128 threads, which moves one tile directly between global memory and
+registers. Mosaic GPU has no masked loads, so a tile that would cross an edge is shifted back to end at that edge. Two
+CTAs then write the same bits to the elements where their tiles overlap.
 """
 
 import math
@@ -23,23 +23,23 @@ from swiglu.kernels.pallas.activation import gated, gated_backward
 from swiglu.kernels.pallas.ptx import approx_tanh, map_registers
 
 THREADS = 128
-BYTES = 16  # that a thread loads from each operand. On an H100, 32 and 64 are no faster
+BYTES = 16  # Each thread loads this many bytes from each operand. On an H100, 32 and 64 are no faster.
 PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 
 class Tiling(NamedTuple):
-    """y as a matrix of `shape`, cut into tiles, in which a thread holds runs of `lanes` neighbours."""
+    """Views y as a matrix of `shape`, cut into tiles. Each thread holds vectors of `lanes` adjacent elements."""
 
     shape: tuple[int, int]
     tile: tuple[int, int]
     lanes: int
 
     def registers(self, times: int = 1) -> Any:
-        """The layout of a tile, or of one that is `times` as wide."""
+        """Returns the register layout of a tile that is `times` as wide as y's."""
         return plgpu.Layout.WG_STRIDED((self.tile[0], times * self.tile[1]), vec_size=times * self.lanes)
 
     def window(self, offset: int, times: int) -> tuple[Any, Any]:
-        """This program's tile, in an array that is `times` as wide as y, or has y's columns from `offset` on."""
+        """Returns this CTA's rows and columns in an array whose tiles are `times` as wide and start at `offset`."""
         (rows, width), (tile_rows, tile_width) = self.shape, self.tile
         program, across = lax.axis_index("tile"), jnp.int32(pl.cdiv(width, tile_width))
         row, column = lax.div(program, across) * tile_rows, lax.rem(program, across) * tile_width
@@ -55,16 +55,16 @@ class Tiling(NamedTuple):
 
 
 def tiling(x: Any, layout: str | None) -> Tiling | None:
-    """The tiling for an input with `x`'s shape and dtype. None if it is smaller than a tile."""
+    """Returns the tiling for an input with `x`'s shape and dtype, or None if it is smaller than one tile."""
     rows, width = x.shape[0], x.shape[1] // (2 if layout else 1)
-    if layout in (None, "interleaved"):  # rows mean nothing here
+    if layout in (None, "interleaved"):  # These layouts do not depend on where rows end, so the array is flattened.
         rows, width = 1, rows * width
     # A vector is at most 16 bytes, and must be aligned to its size.
     lanes = math.gcd(width, 16 // x.dtype.itemsize // (2 if layout == "interleaved" else 1))
     size = THREADS * BYTES // x.dtype.itemsize
-    # The tile that does the least work twice, and of those the widest. A row of it has at least 128 bytes.
+    # A tile's row has at least 128 bytes. The tile that overlaps least is chosen below, and the widest wins a tie.
     tiles = [(size // w, w) for w in (size >> i for i in range(8)) if w * x.dtype.itemsize >= 128]
-    # Mosaic GPU stores a tile of several rows only if they lie a multiple of 8 bytes apart.
+    # Mosaic GPU stores a tile of several rows only if the rows lie a multiple of 8 bytes apart.
     most_rows = rows if width * x.dtype.itemsize % 8 == 0 else 1
     tiles = [(r, w) for r, w in tiles if r <= min(rows, most_rows) and w <= width]
     tile = min(tiles, key=lambda t: pl.cdiv(rows, t[0]) * pl.cdiv(width, t[1]), default=None)
@@ -72,8 +72,8 @@ def tiling(x: Any, layout: str | None) -> Tiling | None:
 
 
 def refusal(x: Any, layout: str | None) -> str | None:
-    """Why these kernels cannot take `x`, if they cannot."""
-    # With no GPU in sight this is an export, for which Mosaic GPU assumes Hopper.
+    """Returns the reason why these kernels cannot run `x`, or None if they can."""
+    # If no GPU is attached, this is an export, for which Mosaic GPU assumes Hopper.
     if not (capability := getattr(jax.devices()[0], "compute_capability", "9.0")).startswith("9."):
         return f"its GPU kernels are for Hopper, and this GPU's compute capability is {capability}"
     if x.size >= 2**31:
@@ -84,7 +84,7 @@ def refusal(x: Any, layout: str | None) -> str | None:
 
 
 def shuffle(mask: list[int], *arrays: Array, layout: Any, result: Any) -> Array:
-    """Pick from each thread's vectors of one array, or two laid end to end. No data passes between threads."""
+    """Picks elements by `mask` from each vector of one array, or of two concatenated. No data leaves its thread."""
 
     def emit(*registers: ir.Value) -> ir.Value:
         return vector.shuffle(registers[0], registers[-1], mask)
@@ -94,7 +94,7 @@ def shuffle(mask: list[int], *arrays: Array, layout: Any, result: Any) -> Array:
 
 
 def _halves(t: Tiling, layout: str) -> tuple[int, int]:
-    """The columns at which gate and up start."""
+    """Returns the columns at which gate and up start."""
     return (0, t.shape[1]) if layout == "gate_up" else (t.shape[1], 0)
 
 
@@ -108,7 +108,7 @@ def _load_gate_up(t: Tiling, x_ref: Any, x_up_ref: Any, layout: str | None) -> l
 
 
 def _launch(kernel: Callable[..., None], t: Tiling, inputs: list[Any], outputs: list[Any]) -> list[Array]:
-    """Run `kernel(*input_refs, *output_refs)`. An output is an array to imitate, and either may be None."""
+    """Runs `kernel(*input_refs, *output_refs)`. `outputs` give only shapes and dtypes. Any operand may be None."""
     present, tree = jax.tree.flatten(inputs + outputs)
     rows, count = t.shape[0], len(jax.tree.leaves(inputs))
     results = plgpu.kernel(

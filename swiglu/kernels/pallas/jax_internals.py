@@ -1,6 +1,7 @@
 """What the dispatcher needs from JAX that is outside JAX's public API, and so may change in any release.
 
 Nothing private is imported until a kernel is lowered, so a rename in JAX cannot break an import of this package.
+The one use outside this file is in `ptx.py`, which builds a `FragmentedArray` with its underscored keyword arguments.
 """
 
 import contextlib

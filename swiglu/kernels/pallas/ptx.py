@@ -17,7 +17,7 @@ from jaxlib.mlir.dialects import llvm, vector
 
 
 def map_registers(emit: Callable[..., ir.Value], *arrays: Array, layout: Any, result: plgpu.ShapeDtypeStruct) -> Array:
-    """The floating-point array each of whose registers is `emit` of the same register of `arrays`."""
+    """Returns the floating-point array made by calling `emit` on the corresponding registers of `arrays`."""
 
     @plgpu.inline_mgpu(arg_types=(layout,) * len(arrays), return_type=result)
     def inline(_: object, *fragments: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -30,18 +30,18 @@ def map_registers(emit: Callable[..., ir.Value], *arrays: Array, layout: Any, re
 
 
 def elementwise_asm(asm: str, constraints: str, *arrays: Array, layout: Any, pack: int = 1) -> Array:
-    """Run PTX on every element of some floating-point arrays of one shape and dtype. The result is another.
+    """Runs PTX on every element of floating-point arrays that share a shape and dtype. The result shares them too.
 
     Args:
         asm: The instructions, with `$0` for the result and `$1`, `$2`… for the arrays.
-        constraints: Each operand's kind of register: `f` for a float32, `h` for 16 bits, `r` for 32. So `"=f,f"`.
+        constraints: Each operand's register class: `f` for float32, `h` for 16 bits, `r` for 32, as in `"=f,f"`.
         layout: The arrays' `plgpu.Layout`.
         pack: How many neighbouring elements share an operand: 2 for the `f16x2` and `bf16x2` instructions.
     """
     first = arrays[0]
     if not jnp.issubdtype(first.dtype, jnp.floating) or any(x.dtype != first.dtype for x in arrays):
         raise TypeError(f"the arrays must have one floating-point dtype, but are {[x.dtype.name for x in arrays]}")
-    # LLVM does not check this, and may end the process on a mismatch.
+    # LLVM does not check the constraints against the operands, and may end the process on a mismatch.
     kinds, bits = constraints.removeprefix("=").split(","), 8 * first.dtype.itemsize * pack
     fitting = {16: ("h",), 32: ("r", "f")}.get(bits, ())
     if not constraints.startswith("=") or len(kinds) != 1 + len(arrays) or any(k not in fitting for k in kinds):
@@ -67,7 +67,7 @@ def elementwise_asm(asm: str, constraints: str, *arrays: Array, layout: Any, pac
 
 
 def approx_tanh(x: Array, *, layout: Any) -> Array:
-    """The GPU's one-instruction tanh. 16-bit types go two at a time, where the layout's vectors hold pairs."""
+    """Returns the SFU's one-instruction tanh. 16-bit types go two at a time if the layout's vectors hold pairs."""
     if x.dtype == jnp.float32:
         return elementwise_asm("tanh.approx.f32 $0, $1;", "=f,f", x, layout=layout)
     if x.dtype not in (jnp.float16, jnp.bfloat16):

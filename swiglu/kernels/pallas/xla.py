@@ -1,6 +1,6 @@
 """The operators in plain JAX, for XLA to fuse. The kernels' launchers take the same arguments.
 
-Those are matrices with one row a token. `swiglu/layout.py` explains the pairs `(x, x_up)`.
+The inputs are matrices with one row per token. `swiglu/layout.py` explains the pairs `(x, x_up)`.
 """
 
 from functools import partial
@@ -15,7 +15,7 @@ from swiglu.kernels.pallas.activation import gated, gated_backward
 
 
 def split(x: Array, x_up: Array | None, layout: str | None) -> tuple[Array, Array]:
-    """Gate and up, whether they came separately or packed along the last dimension."""
+    """Returns gate and up, whether they came separately or packed along the last dimension."""
     if x_up is not None:
         return x, x_up
     width = x.shape[-1] // 2
@@ -25,45 +25,45 @@ def split(x: Array, x_up: Array | None, layout: str | None) -> tuple[Array, Arra
 
 
 def pack(gate: Array, up: Array, layout: str | None) -> tuple[Array, Array | None]:
-    """The inverse of `split`, for matrices."""
+    """Packs two matrices into `layout`. This is the inverse of `split`."""
     if layout is None:
         return gate, up
     if layout == "interleaved" and gate.size:
-        # This is what JAX makes of the slices' gradient. With `jnp.stack`, backward takes twice as long on an H100.
+        # JAX differentiates strided slices into these pads. With `jnp.stack`, backward takes twice as long on an H100.
         zero = jnp.zeros((), gate.dtype)
         return lax.pad(gate, zero, [(0, 0, 0), (0, 1, 1)]) + lax.pad(up, zero, [(0, 0, 0), (1, 0, 1)]), None
     return jnp.concatenate((gate, up) if layout == "gate_up" else (up, gate), -1), None
 
 
-def _widen(x: Array) -> Array:
+def _upcast(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _gated(gate: Array, up: Array, activation: Activation) -> Array:
-    return gated(_widen(gate), _widen(up), activation).astype(gate.dtype)
+    return gated(_upcast(gate), _upcast(up), activation).astype(gate.dtype)
 
 
 @_gated.defjvp
 def _(activation: Activation, inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # Left to itself, JAX would not agree with the kernels at ReLU's kink or on NaN.
-    gate, up = map(_widen, inputs)
+    # JAX's automatic derivative would not agree with the kernels at ReLU's kink or on NaN.
+    gate, up = map(_upcast, inputs)
     by_gate, by_up, _ = gated_backward(jnp.ones_like(gate), gate, up, activation)
-    tangent = by_gate * _widen(tangents[0]) + by_up * _widen(tangents[1])
+    tangent = by_gate * _upcast(tangents[0]) + by_up * _upcast(tangents[1])
     return _gated(*inputs, activation), tangent.astype(inputs[0].dtype)
 
 
 def forward(x: Array, x_up: Array | None, *, layout: str | None, activation: Activation) -> list[Array]:
-    """[y]"""
+    """Returns [y]."""
     return [_gated(*split(x, x_up, layout), activation)]
 
 
 def backward(
     dy: Array, x: Array, x_up: Array | None, *, layout: str | None, activation: Activation, wanted: tuple[bool, ...]
 ) -> list[Array]:
-    """Those of [dx, dx_up, y] that are wanted."""
+    """Returns those of [dx, dx_up, y] whose entry in `wanted` is true."""
     gate, up = split(x, x_up, layout)
-    results = gated_backward(_widen(dy), _widen(gate), _widen(up), activation)
+    results = gated_backward(_upcast(dy), _upcast(gate), _upcast(up), activation)
     d_gate, d_up, y = (result.astype(x.dtype) for result in results)
     return [t for t in compress((*pack(d_gate, d_up, layout), y), wanted) if t is not None]
 
@@ -71,11 +71,11 @@ def backward(
 def project(
     x: Array, w: Array, w_up: Array | None, b: Array | None, b_up: Array | None, *, layout: str | None
 ) -> tuple[Array, Array]:
-    """The pre-activations, gate and up."""
+    """Returns the pre-activations, gate and up."""
 
     def linear(w: Array, b: Array | None) -> Array:
-        # Widened so that the bias's gradient, a sum over all tokens, is taken in float32.
-        return x @ w.T if b is None else (_widen(x @ w.T) + _widen(b)[None]).astype(x.dtype)
+        # The upcast makes the bias's gradient, a sum over all tokens, accumulate in float32.
+        return x @ w.T if b is None else (_upcast(x @ w.T) + _upcast(b)[None]).astype(x.dtype)
 
     return split(linear(w, b), None if w_up is None else linear(w_up, b_up), layout)
 
@@ -83,6 +83,6 @@ def project(
 def gate_up(
     x: Array, w: Array, *rest: Array | None, layout: str | None, activation: Activation, keep: bool
 ) -> list[Array]:
-    """[y], or with `keep` [y, gate, up]. The arrays are those of `project`."""
+    """Returns [y], or with `keep` [y, gate, up]. It takes the same arrays as `project`."""
     h = project(x, w, *rest, layout=layout)
     return [_gated(*h, activation), *(h if keep else ())]

@@ -1,4 +1,4 @@
-"""The TPU kernels. Each launcher takes its twin's arguments in `xla.py`, and `pallas_call`'s `interpret`."""
+"""The TPU kernels. Each launcher takes the arguments of the same function in `xla.py`, plus `interpret`."""
 
 from swiglu.kernels.pallas.tpu.elementwise import backward, choose_block, forward
 from swiglu.kernels.pallas.tpu.gate_up import gate_up

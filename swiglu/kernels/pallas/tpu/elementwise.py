@@ -1,4 +1,4 @@
-"""The activation and its backward on a TPU: 6 and 10 bytes an element in bfloat16.
+"""y = act(gate) · up and its backward on a TPU's VPU. They move 6 and 10 bytes per element in bfloat16.
 
 Pallas copies each block into VMEM while the kernel works on the one before. Past a ragged edge a block holds garbage,
 which is computed on and never copied back.
@@ -101,7 +101,7 @@ def _launch(
     (tokens, width), (rows, columns) = y.shape, block
 
     def blocked(x: Any) -> tuple[Any, pl.BlockSpec]:
-        times = 1 if x is None else x.shape[1] // width  # a packed operand's block is twice as wide
+        times = 1 if x is None else x.shape[1] // width  # A packed operand's block is twice as wide as y's.
         return x, pl.BlockSpec((rows, times * columns), lambda i, j: (i, j))
 
     grid = pl.cdiv(tokens, rows), pl.cdiv(width, columns)

@@ -1,7 +1,8 @@
-"""y = act(x·Wgᵀ + bg) · (x·Wuᵀ + bu) on a TPU, with the activation inside the product.
+"""y = act(x·Wgᵀ + bg) · (x·Wuᵀ + bu) on a TPU, as one GEMM on the MXU with the activation as its epilogue.
 
-The grid runs in order, last axis fastest. That axis is the reduction, so a block's float32 sums can stay in VMEM
-scratch from its first step to its last, which applies the activation.
+The grid runs in order, last axis fastest. That axis is the reduction, so a block's float32 accumulators can stay in
+VMEM from its first step to its last, which applies the activation on the VPU. Only y is written to HBM, unless `keep`
+asks for the two pre-activations as well.
 """
 
 from typing import Any
@@ -53,34 +54,36 @@ def gate_up(
         y_ref: Any,
         h_ref: Any,
         h_up_ref: Any,
-        *sums: Any,
+        *accumulators: Any,
     ) -> None:
         @pl.when(pl.program_id(2) == 0)
         def _() -> None:
-            for total in sums:
-                total[...] = jnp.zeros_like(total)
+            for acc in accumulators:
+                acc[...] = jnp.zeros_like(acc)
 
         x = load(x_ref)
         # By default a TPU would round float32 operands to bfloat16.
         precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT
-        for total, ref in zip(sums, (w_ref, w_up_ref), strict=False):
-            total[...] += lax.dot_general(x, load(ref), (((1,), (1,)), ((), ())), precision, jnp.float32)
+        for acc, ref in zip(accumulators, (w_ref, w_up_ref), strict=False):
+            acc[...] += lax.dot_general(x, load(ref), (((1,), (1,)), ((), ())), precision, jnp.float32)
 
         @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
         def _() -> None:
-            gate, up = deinterleave(sums[0][...]) if layout == "interleaved" else (total[...] for total in sums)
+            gate, up = (
+                deinterleave(accumulators[0][...]) if layout == "interleaved" else (acc[...] for acc in accumulators)
+            )
             gate, up = (h if b is None else h + b[...].astype(jnp.float32) for h, b in ((gate, b_ref), (up, b_up_ref)))
             for ref, value in ((y_ref, gated(gate, up, activation)), (h_ref, gate), (h_up_ref, up)):
                 if ref is not None:
                     ref[...] = value.astype(ref.dtype)
 
     weights: list[Operand]
-    if layout in ("gate_up", "up_gate"):  # one array, passed twice
+    if layout in ("gate_up", "up_gate"):  # The packed weight is passed twice, with a BlockSpec for each half.
         weights = [
             (w.reshape(2, width, hidden), pl.BlockSpec((None, columns, depth), lambda i, j, k, half=half: (half, j, k)))
             for half in ((0, 1) if layout == "gate_up" else (1, 0))
         ]
-    else:  # an interleaved weight makes one product of twice the width
+    else:  # Separate weights make two matmuls per step, and an interleaved weight makes one of twice the width.
         spec = pl.BlockSpec((2 * columns if layout else columns, depth), lambda i, j, k: (j, k))
         weights = [(w, spec), (w_up, spec)]
     biases = xla.split(b, None, layout) if layout and b is not None else (b, b_up)

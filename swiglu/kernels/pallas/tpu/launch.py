@@ -1,4 +1,4 @@
-"""What the TPU kernels share: the call itself, and the way in and out of interleaved blocks."""
+"""What the TPU kernels share: the `pallas_call`, and the interleaving and deinterleaving of blocks."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from swiglu.kernels.pallas.tpu import chip
 
-Operand = tuple[Any, pl.BlockSpec]  # an array and its blocks. For an output, anything of its shape and dtype
+# An operand is an array and its BlockSpec. For an output, only the array's shape and dtype are used.
+Operand = tuple[Any, pl.BlockSpec]
 
 
 def launch(
@@ -23,14 +24,14 @@ def launch(
     interpret: Any,
     scratch: Sequence[Any] = (),
 ) -> list[Array]:
-    """Run `kernel(*input_refs, *output_refs, *scratch_refs)`. An operand that is None has None for its ref."""
+    """Runs `kernel(*input_refs, *output_refs, *scratch_refs)`. An operand that is None has None for its ref."""
 
     def body(*refs: Any) -> None:
         remaining = iter(refs)
         kernel(*(None if x is None else next(remaining) for x, _ in (*inputs, *outputs)), *remaining)
 
     def stored(dtype: Any) -> Any:
-        return jnp.float32 if dtype == jnp.float16 else dtype  # a TPU has no float16, so XLA converts on the way
+        return jnp.float32 if dtype == jnp.float16 else dtype  # A TPU has no float16, so XLA casts around the kernel.
 
     ins, outs = ([(x, spec) for x, spec in operands if x is not None] for operands in (inputs, outputs))
     results = pl.pallas_call(
@@ -48,12 +49,12 @@ def launch(
 
 
 def itemsize(x: Array) -> int:
-    """The bytes of an element as a kernel gets it."""
+    """Returns the bytes per element inside a kernel, where float16 has been upcast to float32."""
     return 2 if x.dtype == jnp.bfloat16 else 4
 
 
 def deinterleave(block: Array) -> tuple[Array, Array]:
-    """The even and odd columns of a float32 block. A TPU cannot stride over lanes, so they are made rows first."""
+    """Returns a float32 block's even and odd columns. A TPU cannot stride over lanes, so it is transposed first."""
     pairs = block.T.reshape(-1, 2, block.shape[0])
     return pairs[:, 0].T, pairs[:, 1].T
 
