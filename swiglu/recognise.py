@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from swiglu import reference
 from swiglu.activation import NAMES, Activation, resolve
 from swiglu.checks import is_dtensor
 from swiglu.layout import Layout, pack, split
-from swiglu.nn import GatedMLP, plain_linear
+from swiglu.nn import GatedMLP, has_own_forward, is_hooked, plain_linear
+from swiglu.weights import QuantizedWeight
 
 ACT_FNS = ("act_fn", "activation_fn")
 
@@ -39,9 +41,13 @@ def projections(packed: bool) -> tuple[str, ...]:
 
 @torch.no_grad()
 def recognise(mlp: nn.Module, activation: str | Activation | None = None) -> Found:
-    """The weights and activation of `mlp`, if they explain what it makes of a test input."""
+    """The weights and activation of `mlp`, if they explain what it makes of a test input.
+
+    Of a quantised weight, the original is taken.
+    """
+    originals = {name: w.read() for name, w in mlp.named_parameters() if isinstance(w, QuantizedWeight)}
     # A packed projection is read in Phi-3's order; the comparison below catches another.
-    tensors = weights(mlp, "gate_up" if hasattr(mlp, "gate_up_proj") else None)
+    tensors = _weights(mlp, "gate_up" if hasattr(mlp, "gate_up_proj") else None, originals)
     found = Found._make((*tensors, resolve(activation or _activation(mlp))))
 
     # Large inputs reach the clamps.
@@ -50,7 +56,7 @@ def recognise(mlp: nn.Module, activation: str | Activation | None = None) -> Fou
     x = x * (x.new_tensor([1, 16]) / F.linear(x, found.w_gate).float().std().clamp(min=1e-3).to(x))[:, None, None]
     gate, up = F.linear(x, found.w_gate, found.b_gate), F.linear(x, found.w_up, found.b_up)
     want = F.linear(reference.swiglu(gate, up, activation=found.activation), found.w_down, found.b_down).float()
-    got = mlp(x)
+    got = torch.func.functional_call(mlp, originals, (x,)) if originals else mlp(x)
     same_shape = isinstance(got, Tensor) and got.shape == want.shape
     if not (same_shape and ((got - want).norm(dim=(1, 2)) <= 0.02 * want.norm(dim=(1, 2))).all()):
         raise ValueError(
@@ -60,9 +66,10 @@ def recognise(mlp: nn.Module, activation: str | Activation | None = None) -> Fou
     return found
 
 
-def weights(mlp: nn.Module, layout: Layout | None) -> tuple[Any, ...]:
+def _weights(mlp: nn.Module, layout: Layout | None, originals: dict[str, Tensor]) -> tuple[Any, ...]:
     """The three weights and then the three biases, if all are here in full."""
-    *first, (w_down, b_down) = (_linear(mlp, name) for name in projections(layout is not None))
+    layers = {name: linear(mlp, name) for name in projections(layout is not None)}
+    *first, (w_down, b_down) = ((originals.get(f"{name}.weight", w), b) for name, (w, b) in layers.items())
     if layout:
         ((w, b),) = first
         first = list(zip(split(w, layout, 0), (None, None) if b is None else split(b, layout, 0), strict=True))
@@ -70,13 +77,30 @@ def weights(mlp: nn.Module, layout: Layout | None) -> tuple[Any, ...]:
     return w_gate, w_up, w_down, b_gate, b_up, b_down
 
 
-def _linear(mlp: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
+def linear_parameters(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    """`plain_linear`, whatever the type of the weight."""
+    if type(layer) is not nn.Linear or is_hooked(layer) or _has_any_global_hook():
+        return None
+    if "forward" in layer.__dict__ and not has_own_forward(layer):
+        return None
+    own: Any = layer._parameters
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
+
+
+def fusable_linear(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    """`plain_linear`, which also accepts this package's quantised weights."""
+    tensors = linear_parameters(layer)
+    return tensors if tensors and isinstance(tensors[0], QuantizedWeight) else plain_linear(layer)
+
+
+def linear(mlp: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias of a projection, if a kernel may stand in for it and they are here in full."""
     layer = getattr(mlp, name, None)
     if layer is None:
         raise ValueError(
             f"{type(mlp).__name__} has no {name}: expected gate_proj and up_proj, or gate_up_proj, and down_proj"
         )
-    if not (tensors := plain_linear(layer)) or tensors[0].is_meta:
+    if not (tensors := fusable_linear(layer)) or tensors[0].is_meta:
         raise ValueError(f"{name} is not a plain, loaded nn.Linear: merge its adapters and remove its hooks first")
     if is_dtensor(tensors[0]):
         raise ValueError(f"{name} is sharded")
@@ -111,6 +135,34 @@ def read_experts(experts: Any) -> Activation:
         if computes(lambda gate, up: experts._apply_gate(pack(gate, up, "interleaved")), activation):
             return activation
     raise ValueError("of experts, only gpt-oss's unquantised ones are patched")
+
+
+Methods = tuple[tuple[type, str, Any], ...]
+
+
+def methods(cls: type, name: str) -> Methods:
+    """The code behind a method, as (class, name, function): the method, those that it names, and the bases' of each.
+
+    What `read` or `read_experts` found holds for as long as the classes still have these functions.
+    """
+    classes = [base for base in cls.__mro__ if base not in nn.Module.__mro__]
+    found, names = [], [name]
+    for name in names:
+        for base in classes:
+            function = getattr(base, name, None)
+            if inspect.isfunction(function) and function is not getattr(nn.Module, name, None):
+                found.append((base, name, function))
+                code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+                names.extend([other for other in code.co_names if other not in names])
+    # Anything else that is callable may be a new object at each look-up, and then never counts as unchanged.
+    return tuple(found) or ((cls, names[0], getattr(cls, names[0], None)),)
+
+
+def unchanged(code: Methods) -> bool:
+    for cls, name, function in code:  # noqa: SIM110 (A generator would double the time of this check.)
+        if getattr(cls, name, None) is not function:
+            return False
+    return True
 
 
 class _Term:

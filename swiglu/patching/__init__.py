@@ -1,16 +1,19 @@
 """This package's kernels in someone else's model. Modules are read, not looked up, so transformers is not imported."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from swiglu import backends, recognise
-from swiglu.nn import GatedMLP, plain_linear
-from swiglu.patching.base import Patched, Settings, runs_own_forward
+from swiglu.nn import GatedMLP
+from swiglu.patching import fp8 as fp8_weights
+from swiglu.patching.base import Patched, Settings, log_state, runs_own_forward
 from swiglu.patching.experts import IMPLEMENTATIONS, PatchedExperts
-from swiglu.patching.mlp import PatchedMLP, stands_for
+from swiglu.patching.mlp import LINEAR_CODE, PatchedMLP, code_of, stands_for
 from swiglu.patching.report import Report
+from swiglu.patching.transaction import Transaction, all_or_nothing
 
 __all__ = ["Report", "patch", "unpatch"]
 
@@ -19,13 +22,14 @@ def patch(model: nn.Module, *, recompute: bool = False, fp8: bool = False, backe
     """Fuse the gated MLPs of `model` in place, and report what was patched, what was left and why.
 
     A module is patched only if its code is certain to compute what the kernels do. Parameters and state-dict keys stay
-    as they are. A second call replaces the first one's options. It warns if it finds nothing to patch.
+    as they are. A second call replaces the first one's options. It warns if it finds nothing to patch. If it raises,
+    the model is as it was.
 
     Args:
         model: A transformers model, or any module that holds MLPs like Llama's or Phi-3's, or gpt-oss's experts.
         recompute: Save only each MLP's input for backward, as `swiglu.mlp` does.
-        fp8: For inference: compute with FP8 copies of the MLPs' weights, and move the originals to host memory.
-            The state dict still holds the originals.
+        fp8: For inference: keep the MLPs' weights in FP8 on their device, and their originals in host memory.
+            The state dict still holds the originals, and the FP8 weights follow every write to them.
         backend: As for `swiglu.mlp`.
     """
     _check_model(model)
@@ -35,35 +39,52 @@ def patch(model: nn.Module, *, recompute: bool = False, fp8: bool = False, backe
             raise TypeError(f"{option} must be True or False, but is {value!r}")
     if fp8 and recompute:
         raise ValueError("fp8=True is for inference and recompute=True is for training: choose one")
-    report = Report()
-    use_kernels = any(getattr(module, "use_kernels", False) is True for module in model.modules())
-    for name, module in list(model.named_modules()):
-        if not (hasattr(module, "down_proj") and (hasattr(module, "gate_proj") or hasattr(module, "gate_up_proj"))):
-            continue
-        if "down_proj" not in vars(module) | module._modules | module._parameters | module._buffers:
-            continue  # a wrapper that passes on its child's attributes
-        if isinstance(module, Patched):
-            module.uninstall()
-        try:
-            if isinstance(module.down_proj, nn.Module):
-                text = _patch_mlp(module, recompute, fp8, backend, use_kernels)
-            else:
-                parent = model.get_submodule(name.rpartition(".")[0])
-                text = _patch_experts(module, parent, recompute or fp8, backend)
-        except ValueError as reason:
-            report.left[name] = f"{type(module).__name__}; {reason}"
-        else:
-            report.patched[name] = f"{type(module).__name__}; {text}"
+    report = all_or_nothing(partial(_patch, model, recompute, fp8, backend))
     if not report.patched:
         warnings.warn(f"swiglu.patch changed nothing in this {type(model).__name__}. {report}", stacklevel=2)
     return report
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undo `patch`. After `fp8=True`, the original weights return to the device, bit for bit."""
+    """Undo `patch`, all or nothing. After `fp8=True`, the original weights return to the device, bit for bit."""
     _check_model(model)
+    all_or_nothing(partial(_unpatch, model))
+
+
+def _patch(model: nn.Module, recompute: bool, fp8: bool, backend: str | None, transaction: Transaction) -> Report:
+    report = Report()
+    use_kernels = any(getattr(module, "use_kernels", False) is True for module in model.modules())
+    for name, module in list(model.named_modules()):
+        if not (hasattr(module, "down_proj") and (hasattr(module, "gate_proj") or hasattr(module, "gate_up_proj"))):
+            continue
+        if "down_proj" not in vars(module) | module._modules | module._parameters | module._buffers:
+            continue  # This is a wrapper that passes on its child's attributes.
+        log_state(module, transaction)
+        if isinstance(module, Patched):
+            module.uninstall()
+        try:
+            if isinstance(module.down_proj, nn.Module):
+                text = _patch_mlp(module, recompute, backend, use_kernels)
+            else:
+                parent = model.get_submodule(name.rpartition(".")[0])
+                text = _patch_experts(module, parent, recompute or fp8, backend)
+        except ValueError as reason:
+            report.left[name] = f"{type(module).__name__}; {reason}"
+            fp8_weights.leave(module, transaction)
+            continue
+        if fp8 and isinstance(module, PatchedMLP):
+            text = f"{text}, {_try_fp8(module, transaction)}"
+        else:
+            fp8_weights.leave(module, transaction)
+        report.patched[name] = f"{type(module).__name__}; {text}"
+    return report
+
+
+def _unpatch(model: nn.Module, transaction: Transaction) -> None:
+    fp8_weights.leave(model, transaction)
     for module in list(model.modules()):
         if isinstance(module, Patched):
+            log_state(module, transaction)
             module.uninstall()
 
 
@@ -72,28 +93,35 @@ def _check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
 
 
-def _patch_mlp(mlp: Any, recompute: bool, fp8: bool, backend: str | None, use_kernels: bool) -> str:
+def _patch_mlp(mlp: Any, recompute: bool, backend: str | None, use_kernels: bool) -> str:
     if isinstance(mlp, GatedMLP):
         raise ValueError("it is fused already, and has options of its own")
     if not runs_own_forward(mlp):
         raise ValueError("its forward was replaced, as Liger's patch does")
+    if not recognise.unchanged(LINEAR_CODE):
+        raise ValueError("nn.Linear's forward was replaced, and a fused kernel would not call it")
     layout, act_fn, activation = recognise.read(mlp)
     layer = getattr(mlp, act_fn)
     from_hub = use_kernels and hasattr(layer, "kernel_layer_name")
-    settings = Settings(layout, activation, backend, recompute, act_fn, type(layer), from_hub)
+    settings = Settings(layout, activation, backend, recompute, act_fn, type(layer), from_hub, code_of(mlp, layer))
     if not stands_for(settings, layer):
         raise ValueError(f"its {act_fn} is hooked or replaced, and a fused kernel would not call it")
     PatchedMLP.install(mlp, settings)
-    called = [name for name in recognise.projections(layout is not None) if not plain_linear(getattr(mlp, name))]
+    projections = recognise.projections(layout is not None)
+    called = [name for name in projections if not recognise.fusable_linear(getattr(mlp, name))]
     notes = [activation.name, f"packed as {layout}" if layout else "", "recomputed" if recompute else ""]
     notes.append(f"fused around calls to {', '.join(called)}" if called else "fused whole")
-    if fp8:
-        try:
-            mlp.enter_fp8()
-            notes.append("in FP8")
-        except ValueError as reason:
-            notes.append(f"not in FP8, as {reason}")
     return ", ".join(filter(None, notes))
+
+
+def _try_fp8(mlp: PatchedMLP, transaction: Transaction) -> str:
+    assert mlp.swiglu is not None
+    if reason := fp8_weights.refusal(mlp, mlp.swiglu.layout):
+        fp8_weights.leave(mlp, transaction)
+        return f"not in FP8, as {reason}"
+    fp8_weights.enter(mlp, mlp.swiglu.layout, transaction)
+    mlp.swiglu = mlp.swiglu._replace(fp8=True)
+    return "in FP8"
 
 
 def _patch_experts(experts: Any, parent: nn.Module, has_options: bool, backend: str | None) -> str:
@@ -105,6 +133,7 @@ def _patch_experts(experts: Any, parent: nn.Module, has_options: bool, backend: 
         raise ValueError("its _apply_gate was replaced")
     if hasattr(parent, "kernel_layer_name") and not runs_own_forward(parent):
         raise ValueError(f"a kernel from the hub runs in place of {type(parent).__name__}")
-    PatchedExperts.install(experts, Settings("interleaved", activation, backend))
+    code = recognise.methods(type(experts), "_apply_gate")
+    PatchedExperts.install(experts, Settings("interleaved", activation, backend, code=code))
     text = f"silu with alpha {activation.alpha} and limit {activation.limit}, interleaved, only the gating fused"
     return f"{text}; recompute and fp8 do not apply to experts" if has_options else text

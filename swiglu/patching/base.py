@@ -5,7 +5,7 @@ would all compute with the first device's weights.
 """
 
 import functools
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,16 +13,22 @@ from torch import nn
 from swiglu.activation import Activation
 from swiglu.layout import Layout
 from swiglu.nn import has_own_forward
+from swiglu.patching.transaction import Transaction
+from swiglu.recognise import Methods
 
 
 class Settings(NamedTuple):
+    """Saved modules hold these by position, so a new field goes last, with a default."""
+
     layout: Layout | None
     activation: Activation
     backend: str | None
     recompute: bool = False
-    act_fn: str = ""  # the name of the submodule that `activation` stands for
+    act_fn: str = ""  # This names the submodule that `activation` stands for.
     act_type: type | None = None
-    act_from_hub: bool = False  # `use_kernels=True` gives it another forward, which computes the same
+    act_from_hub: bool = False  # `use_kernels=True` gives it another forward, which computes the same.
+    code: Methods | None = None  # The kernels stand in for these methods. With None, they stand in for nothing.
+    fp8: bool = False
 
 
 class Patched(nn.Module):
@@ -36,11 +42,32 @@ class Patched(nn.Module):
             _change_class(module, _subclass(cls, type(module)))  # type: ignore[arg-type]
         module.swiglu = settings
 
+    def unpatched(self) -> Any:
+        """A twin that has the original class, and shares this module's attributes."""
+        origin = vars(type(self)).get("_origin")
+        twin = object.__new__(origin[1] if origin else type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def uninstall(self) -> None:
         vars(self).pop("swiglu", None)
         # FSDP2 and parametrizations put a subclass of their own on top, which has to stay.
         if origin := vars(type(self)).get("_origin"):
             _change_class(self, origin[1])
+
+    def read_code(self, settings: Settings) -> Methods | None:
+        """The original class's methods, if they compute what `settings` says."""
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state | {"swiglu": self.swiglu._replace(code=None)} if self.swiglu else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # The class may have other code where a module is loaded than where it was saved, so it is read again.
+        if settings := vars(self).pop("swiglu", None):
+            self.swiglu = settings._replace(code=self.read_code(settings))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # pickle finds a class by its name, and this one is made on demand.
@@ -54,11 +81,29 @@ class Patched(nn.Module):
 @functools.cache
 def _subclass(patched: type, original: type) -> type:
     # FSDP's wrapping policies and accelerate's device maps go by the class's name.
-    return type(original.__name__, (patched, original), {"_origin": (patched, original)})
+    members: dict[str, Any] = {"_origin": (patched, original)}
+    if forward := vars(patched).get("forward"):
+        # fx and export read `forward`'s signature. A copy of the function can show the original's, at no cost per call.
+        members["forward"] = FunctionType(forward.__code__, forward.__globals__, closure=forward.__closure__)
+        members["forward"].__wrapped__ = original.forward  # type: ignore[attr-defined]
+    return type(original.__name__, (patched, original), members)
 
 
 def _blank(patched: type, original: type) -> Any:
     return object.__new__(_subclass(patched, original))
+
+
+def log_state(module: nn.Module, transaction: Transaction) -> None:
+    """Has a failed transaction put back all that `install` and `uninstall` change."""
+    cls, attributes = type(module), vars(module)
+    before = {name: attributes[name] for name in ("swiglu", _slot(module)) if name in attributes}
+
+    def put_back() -> None:
+        module.__class__ = cls
+        attributes.pop("swiglu", None)
+        attributes.update(before)
+
+    transaction.on_failure(put_back)
 
 
 def _change_class(module: nn.Module, new: type[nn.Module]) -> None:

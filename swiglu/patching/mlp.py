@@ -1,6 +1,5 @@
 """A patched MLP, like Llama's or Phi-3's."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,113 +7,108 @@ import torch
 from torch import Tensor, nn
 
 from swiglu import recognise
-from swiglu.checks import is_dtensor
-from swiglu.flex import FlexMLP
-from swiglu.nn import gated_mlp, is_hooked, plain_linear
-from swiglu.ops.operator import needs_grad
+from swiglu.checkpointing import as_in_forward
+from swiglu.functional import mlp_fp8
+from swiglu.nn import gated_mlp, is_hooked
+from swiglu.patching import migration
 from swiglu.patching.base import Patched, Settings, runs_own_forward
+from swiglu.recognise import linear_parameters
+from swiglu.weights import FP8Weight, QuantizedWeight
 
-_FP8 = "swiglu_fp8"
+# A call runs the class's own `forward`, or `gated_mlp`, which fuses what it can, or `mlp_fp8`.
+ORIGINAL, FUSED, FP8 = "original", "fused", "fp8"
+
+LINEAR_CODE = recognise.methods(nn.Linear, "forward")
+
+
+def code_of(mlp: nn.Module, act_fn: nn.Module) -> recognise.Methods:
+    """The methods that a kernel stands in for: an unpatched MLP's, its activation's and its projections'."""
+    return recognise.methods(type(mlp), "forward") + recognise.methods(type(act_fn), "forward") + LINEAR_CODE
 
 
 def stands_for(settings: Settings, act_fn: Any) -> bool:
-    """Whether `act_fn` is still the activation that was read, and nobody would miss the call."""
-    unchanged = "forward" not in act_fn.__dict__ or settings.act_from_hub or runs_own_forward(act_fn)
-    return unchanged and not is_hooked(act_fn) and type(act_fn) is settings.act_type
+    """Whether the MLP's code and `act_fn` are still those that were read, and nobody would miss the call."""
+    if act_fn is None or settings.code is None or not recognise.unchanged(settings.code):
+        return False
+    own = "forward" not in act_fn.__dict__ or settings.act_from_hub or runs_own_forward(act_fn)
+    return own and not is_hooked(act_fn) and type(act_fn) is settings.act_type
 
 
 class PatchedMLP(Patched):
     """Each call looks at the submodules afresh, since adapters, hooks and sharding may come at any time.
 
-    In FP8 it computes with a `FlexMLP` that the state dict does not show. The projections keep their parameters, which
-    wait in host memory: they are what is saved, and what `unpatch` brings back.
+    It holds no weights of its own. The FP8 route needs an `FP8Weight` in every projection at the time of the call.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # `_modules` directly: each trip through nn.Module.__getattr__ costs about a microsecond.
+        # This reads `_modules` directly, since each trip through nn.Module.__getattr__ costs about a microsecond.
         settings, layers = self.swiglu, self._modules
-        if _FP8 in layers and not self._still_plain():
-            self._leave_fp8()
-        if settings is None or not stands_for(settings, layers[settings.act_fn]):
+        if settings is None:
+            return super().forward(*args, **kwargs)
+        layout = settings.layout
+        gate: Any = layers.get("gate_up_proj" if layout else "gate_proj")
+        up: Any = None if layout else layers.get("up_proj")
+        down: Any = layers.get("down_proj")
+        route = as_in_forward(_route(settings, layers.get(settings.act_fn), gate, up, down))
+        if settings.fp8 and torch.is_grad_enabled():
+            self._refuse_training(*args, *kwargs.values())
+        if route == ORIGINAL:
             return super().forward(*args, **kwargs)
         (x,) = (*args, *kwargs.values()) if kwargs else args
-        if _FP8 in layers:
-            if torch.is_grad_enabled() and needs_grad((x, *self.parameters())):
-                raise RuntimeError("patch(fp8=True) is for inference: call the model under torch.no_grad()")
-            return layers[_FP8](x)  # type: ignore[misc]
-        gate: Any = layers["gate_up_proj" if settings.layout else "gate_proj"]
-        up, down = None if settings.layout else layers["up_proj"], layers["down_proj"]
-        assert down is not None
-        return gated_mlp(x, gate, up, down, settings.layout, settings.activation, settings.recompute, settings.backend)
-
-    def uninstall(self) -> None:
-        self._drop_fp8()
-        super().uninstall()
-
-    def enter_fp8(self) -> None:
-        """Raises ValueError, and changes nothing, if this MLP has no FP8 form."""
-        self._quantise(None)
-        self._on_load = self.register_load_state_dict_post_hook(_quantise_again)
-
-    def _quantise(self, device: torch.device | None) -> None:
-        assert self.swiglu is not None
-        tensors = recognise.weights(self, self.swiglu.layout)
-        if tensors[0].dtype == torch.float64:
-            raise ValueError("its weights are float64")
-        moved = (None if t is None else t.detach().to(device) for t in tensors)
-        found = recognise.Found._make((*moved, self.swiglu.activation))
-        narrow = FlexMLP._from_weights(found, False, self.swiglu.backend)
-        for name, buffer in list(narrow.named_buffers()):
-            narrow.register_buffer(name, buffer, persistent=False)
-        self._modules[_FP8] = narrow.train(self.training)
-        self._move_projections(torch.device("cpu"))
-
-    def _projections(self) -> list[Any]:
-        assert self.swiglu is not None
-        return [self._modules[name] for name in recognise.projections(self.swiglu.layout is not None)]
-
-    def _still_plain(self) -> bool:
-        assert self.swiglu is not None
-        for layer in self._projections():
-            if not (tensors := plain_linear(layer)) or is_dtensor(tensors[0]):
-                return False
-        return stands_for(self.swiglu, self._modules[self.swiglu.act_fn])
-
-    def _fp8_device(self) -> torch.device:
-        return self.get_buffer(f"{_FP8}.down_weight").device
-
-    def _move_projections(self, device: torch.device) -> None:
-        for layer in self._projections():
-            # In the mode that they were made in: a parameter that is moved in the other one is unusable afterwards.
-            with torch.inference_mode(any(p.is_inference() for p in layer.parameters())):
-                layer.to(device)
-
-    def _drop_fp8(self) -> None:
-        if _FP8 in self._modules:
-            self._move_projections(self._fp8_device())
-            del self._modules[_FP8]
-            vars(self).pop("_on_load").remove()
-
-    def _leave_fp8(self) -> None:
-        warnings.warn(
-            f"{type(self).__name__} has left FP8 for its original weights, because a layer in it was wrapped, hooked "
-            "or sharded. Merge the adapters or remove the hooks, and call swiglu.patch(model, fp8=True) again",
-            stacklevel=2,
+        if route == FUSED:
+            return gated_mlp(x, gate, up, down, layout, settings.activation, settings.recompute, settings.backend)
+        (w, b), (w_down, b_down) = _fp8_operands(gate), _fp8_operands(down)
+        w_up, b_up = (None, None) if layout else _fp8_operands(up)
+        return mlp_fp8(
+            x, w, w_up, w_down, b, b_up, b_down, layout=layout, activation=settings.activation, backend=settings.backend
         )
-        self._drop_fp8()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # At once: an adapter that is added and merged between two calls would leave no trace but stale FP8 weights.
-        if isinstance(value, nn.Module) and _FP8 in self._modules and value in self._projections():
-            self._leave_fp8()
+    def _refuse_training(self, *inputs: Any) -> None:
+        parameters = list(self.parameters())
+        quantized = any(isinstance(parameter, QuantizedWeight) for parameter in parameters)
+        if quantized and any(isinstance(t, Tensor) and t.requires_grad for t in (*inputs, *parameters)):
+            raise RuntimeError(
+                "patch(fp8=True) is for inference: call the model under torch.no_grad(), or patch it without fp8"
+            )
+
+    def read_code(self, settings: Settings) -> recognise.Methods | None:
+        twin = self.unpatched()
+        try:
+            same = recognise.read(twin) == (settings.layout, settings.act_fn, settings.activation)
+        except Exception:  # This runs someone else's code, which must not keep a file from loading.
+            return None
+        return code_of(twin, getattr(twin, settings.act_fn)) if same else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        migration.from_flex_mlp(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        if _FP8 in self._modules and self._fp8_device().type != "meta":
-            self._move_projections(torch.device("cpu"))  # `model.cuda()` took them along
-        return self
+        def convert(tensor: Tensor) -> Tensor:
+            # Given a tensor subclass back, torch calls `swap_tensors`, which refuses what torch.compile has seen.
+            result = fn(tensor)
+            return tensor.data if result is tensor and isinstance(tensor, QuantizedWeight) else result
+
+        return super()._apply(convert, recurse)
 
 
-def _quantise_again(mlp: PatchedMLP, incompatible_keys: object) -> None:
-    mlp._quantise(mlp._fp8_device())
+def _route(settings: Settings, act_fn: Any, gate: Any, up: Any, down: Any) -> str:
+    if gate is None or down is None or (up is None and not settings.layout) or not stands_for(settings, act_fn):
+        return ORIGINAL
+    in_fp8 = settings.fp8 and _is_fp8(gate) and _is_fp8(down) and (up is None or _is_fp8(up))
+    return FP8 if in_fp8 else FUSED
+
+
+def _is_fp8(layer: nn.Module) -> bool:
+    tensors = linear_parameters(layer)
+    return tensors is not None and type(tensors[0]) is FP8Weight
+
+
+def _fp8_operands(layer: Any) -> tuple[Any, Tensor | None]:
+    own = layer._parameters
+    weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
+    return weight.operand(), bias
+
+
+# Modules that 0.2.0 saved in FP8 name this as their load hook, which `migration` removes.
+_quantise_again = migration.from_flex_mlp

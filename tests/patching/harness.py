@@ -2,11 +2,11 @@ import copy
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from .small import DEVICE, error, ops_in
 
 transformers = pytest.importorskip("transformers")
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZES = {
     "vocab_size": 64,
     "hidden_size": 32,
@@ -56,10 +56,6 @@ def step(model):
     return [out.detach(), *(p.grad for p in model.parameters() if p.requires_grad)]
 
 
-def error(got, want):
-    return ((got.double() - want.double()).norm() / want.double().norm()).item()
-
-
 def assert_same_step(model, stock, tolerance=2e-4):
     for got, want in zip(step(model), step(stock), strict=True):
         assert error(got, want) < tolerance
@@ -72,15 +68,4 @@ def assert_same_state(model, stock):
 
 
 def ops(model, call=step):
-    """The names of this package's operators that a call runs."""
-    seen = set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.namespace == "swiglu":
-                seen.add(op._opname)
-            return op(*args, **kwargs or {})
-
-    with Watch():
-        call(model)
-    return seen
+    return ops_in(lambda: call(model))

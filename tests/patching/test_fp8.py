@@ -1,10 +1,13 @@
 import copy
+import gc
 import io
+import pickle
 
 import pytest
 import torch
 
 import swiglu
+from swiglu.weights import FP8Weight
 
 from .harness import DEVICE, MLPS, assert_same_state, assert_same_step, error, ids, logits, ops, tiny, twins
 
@@ -20,6 +23,11 @@ def devices(model):
     return {p.device.type for name, p in model.named_parameters() if ".mlp." in name}
 
 
+def originals(model):
+    """Where the MLPs' original weights are."""
+    return {t.device.type for name, t in model.state_dict().items() if ".mlp." in name and name.endswith("weight")}
+
+
 @pytest.mark.parametrize(
     ("family", "dtype", "options"),
     [
@@ -31,8 +39,8 @@ def devices(model):
 def test_it_is_the_model_to_within_fp8s_error(family, dtype, options):
     model, stock = pair(family, dtype, **options)
     assert 1e-3 < error(logits(model), logits(stock)) < 0.1
-    assert ops(model, logits) == {"flex_rows", "flex_gate_up"}
-    assert devices(model) == {"cpu"} and (model.device.type, model.dtype) == (DEVICE, dtype)
+    assert "flex_rows" in ops(model, logits)
+    assert originals(model) == {"cpu"} and (model.device.type, model.dtype) == (DEVICE, dtype)
     assert model.generate(ids(), max_new_tokens=3, do_sample=False).shape == (2, 10)
 
 
@@ -76,7 +84,7 @@ def test_loading_other_weights_quantises_them(assign):
     (model, _), (other, other_stock) = pair(), pair()
     model.load_state_dict(other_stock.state_dict(), assign=assign)
     assert torch.equal(logits(model), logits(other))
-    assert devices(model) == {"cpu"}
+    assert (devices(model), originals(model)) == ({DEVICE}, {"cpu"})
 
 
 def saved_whole(model):
@@ -84,7 +92,11 @@ def saved_whole(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, saved_whole])
+def pickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, saved_whole, pickled])
 def test_a_copy_is_in_fp8_and_independent(clone):
     model, stock = pair()
     twin, want = clone(model), logits(model)
@@ -99,7 +111,7 @@ def test_moving_and_casting_the_model():
     stock = copy.deepcopy(model).to(DEVICE, torch.bfloat16)
     swiglu.patch(model, fp8=True)
     model.to(DEVICE, torch.bfloat16)
-    assert devices(model) == {"cpu"}
+    assert (devices(model), originals(model)) == ({DEVICE}, {"cpu"})
     assert 1e-3 < error(logits(model), logits(stock)) < 0.1
     swiglu.unpatch(model)
     assert torch.equal(logits(model), logits(stock))
@@ -108,9 +120,15 @@ def test_moving_and_casting_the_model():
 @pytest.mark.gpu
 def test_the_mlps_take_half_the_gpu_memory():
     model = tiny(dtype=torch.bfloat16, hidden_size=512, intermediate_size=2048)
+    gc.collect()
     before, mlps = torch.cuda.memory_allocated(), 2 * 3 * 512 * 2048 * 2
     swiglu.patch(model, fp8=True)
     assert before - torch.cuda.memory_allocated() > 0.49 * mlps
+    state = model.state_dict()
+    assert before - torch.cuda.memory_allocated() > 0.49 * mlps
+    swiglu.unpatch(model)
+    assert torch.cuda.memory_allocated() - before < 0.2 * mlps
+    assert not state[f"{MLPS[0]}.up_proj.weight"].is_cuda
 
 
 def test_training_is_refused_even_if_only_the_mlps_weights_want_gradients():
@@ -122,25 +140,53 @@ def test_training_is_refused_even_if_only_the_mlps_weights_want_gradients():
         model(ids())
 
 
-@pytest.mark.parametrize("merge", [False, True])
-def test_an_adapter_added_later_is_never_skipped(merge):
+def with_adapters(model, stock, **options):
     peft = pytest.importorskip("peft")
-    model, stock = pair(dtype=torch.float32)
-    config = {"r": 2, "target_modules": ["up_proj"], "init_lora_weights": False}
-    with pytest.warns(UserWarning, match="has left FP8"):
-        model = peft.get_peft_model(model, peft.LoraConfig(**config))
-    stock = peft.get_peft_model(stock, peft.LoraConfig(**config))
-    stock.load_state_dict(model.state_dict())
-    assert error(logits(model.merge_and_unload() if merge else model), logits(stock)) < 1e-4
-
-
-@pytest.mark.parametrize("name", ["down_proj", "act_fn"])
-def test_a_hook_added_later_is_never_skipped(name):
-    model, stock = pair(dtype=torch.float32, num_hidden_layers=1)
     for each in (model, stock):
-        each.get_submodule(f"{MLPS[0]}.{name}").register_forward_hook(lambda module, args, output: 2 * output)
-    with pytest.warns(UserWarning, match="has left FP8"):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False, **options)
+        yield peft.get_peft_model(each, config)
+
+
+def test_an_adapter_added_later_is_called_and_unpatch_finds_the_weights_under_it():
+    model, stock = pair(dtype=torch.float32)
+    without = logits(stock)
+    model, stock = with_adapters(model, stock, lora_alpha=32)
+    assert error(logits(model), logits(stock)) < 0.1 < error(without, logits(stock))
+    swiglu.unpatch(model)
+    assert_same_step(model, stock)
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_a_merged_adapter_is_quantised_with_its_weight(safe_merge, use_dora):
+    model, stock = with_adapters(*pair(dtype=torch.float32), use_dora=use_dora)
+    model, stock = (each.merge_and_unload(safe_merge=safe_merge) for each in (model, stock))
+    assert type(model.model.layers[0].mlp.up_proj.weight) is FP8Weight
+    assert_same_state(model, stock)
+    swiglu.patch(stock, fp8=True)
+    assert torch.equal(logits(model), logits(stock))
+
+
+def test_offloading_runs_on_the_originals():
+    accelerate = pytest.importorskip("accelerate")
+    model, stock = pair(dtype=torch.float32)
+    accelerate.cpu_offload(model, DEVICE)
+    assert model.model.layers[0].mlp.up_proj.weight.is_meta
+    for _ in range(2):
         assert error(logits(model), logits(stock)) < 1e-5
+    swiglu.unpatch(model)
+    assert torch.equal(logits(model), logits(stock))
+
+
+def test_accelerate_sets_a_weight_and_it_stays_in_fp8():
+    accelerate = pytest.importorskip("accelerate")
+    model, stock = pair()
+    values = torch.randn(48, 32) / 10
+    for each in (model, stock):
+        accelerate.utils.set_module_tensor_to_device(each, f"{MLPS[0]}.up_proj.weight", DEVICE, values)
+    swiglu.patch(stock, fp8=True)
+    assert torch.equal(logits(model), logits(stock))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,31 @@
+"""Opening patched modules that earlier releases saved."""
+
+from typing import Any
+
+from swiglu import recognise
+from swiglu.patching import fp8
+from swiglu.patching.transaction import Transaction
+
+
+def from_flex_mlp(mlp: Any) -> None:
+    """0.2.0 kept FP8 copies in a hidden `FlexMLP`, and the projections' parameters in host memory.
+
+    The copies may have been stale when they were saved, so only their device is taken from them.
+    """
+    flex_mlp = mlp._modules.pop("swiglu_fp8", None)
+    if flex_mlp is None:
+        return
+    vars(mlp).pop("_on_load").remove()
+    device, settings = next(flex_mlp.buffers()).device, mlp.swiglu
+    for name in recognise.projections(settings.layout is not None):
+        # torch's format from before 1.6 fills the tensors only after the modules are built.
+        if any(hasattr(p.untyped_storage(), "_torch_load_uninitialized") for p in getattr(mlp, name).parameters()):
+            raise RuntimeError(
+                "this model was saved in FP8 by swiglu 0.2.0 with _use_new_zipfile_serialization=False: "
+                "load it with 0.2.0, and save it again without that option"
+            )
+        getattr(mlp, name).to(device)
+    # If a projection had been hooked since the last call, 0.2.0 would have left FP8 too.
+    if not fp8.refusal(mlp, settings.layout):
+        fp8.enter(mlp, settings.layout, Transaction())
+        mlp.swiglu = settings._replace(fp8=True)

@@ -1,0 +1,15 @@
+"""A quantised weight with one truth: the original, in host memory, which the quantised buffers on the device follow.
+
+The parameter is a tensor subclass with the original's shape and dtype, and the buffers' device. Every operation on it,
+or on a view of it, arrives at `Followed.__torch_dispatch__`. A read gets the original. A write changes the original,
+which is then quantised into the same buffers, so a CUDA graph that has their addresses stays valid. Only `F.linear`
+and the fused kernels read the buffers.
+
+A format is a subclass of `QuantizedWeight` that names its buffers, and says how to quantise and dequantise.
+"""
+
+from swiglu.weights.fp8 import FP8Weight
+from swiglu.weights.quantized import DTYPES, QuantizedWeight
+from swiglu.weights.store import Store, despite_interrupts
+
+__all__ = ["DTYPES", "FP8Weight", "QuantizedWeight", "Store", "despite_interrupts"]

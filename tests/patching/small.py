@@ -1,0 +1,68 @@
+"""One MLP at a time, for the tests that need no transformers."""
+
+import copy
+
+import torch
+from stored.modules import LlamaLike
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import swiglu
+from swiglu.weights import FP8Weight
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def stock_mlp(cls=LlamaLike, dtype=torch.float32, **options):
+    return cls(**{"hidden": 32, "intermediate": 48, "bias": True} | options).to(DEVICE, dtype)
+
+
+def in_fp8(stock):
+    mlp = copy.deepcopy(stock)
+    assert all(text.endswith(", in FP8") for text in swiglu.patch(mlp, fp8=True).patched.values())
+    return mlp
+
+
+def pair(*args, **options):
+    """An MLP in FP8, and its original."""
+    stock = stock_mlp(*args, **options)
+    return in_fp8(stock), stock
+
+
+def tokens(dtype=torch.float32):
+    return torch.randn(5, 32, generator=torch.Generator().manual_seed(0)).to(DEVICE, dtype)
+
+
+@torch.no_grad()
+def run(mlp):
+    return mlp(tokens(next(mlp.parameters()).dtype))
+
+
+def error(got, want):
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()
+
+
+def ops_in(call):
+    """The names of this package's operators that a call runs."""
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "swiglu":
+                seen.add(op._opname)
+            return op(*args, **kwargs or {})
+
+    with Watch():
+        call()
+    return seen
+
+
+def addresses(mlp):
+    """Of everything that a CUDA graph of this MLP reads."""
+    tensors = [t for p in mlp.parameters() for t in (p.operand() if isinstance(p, FP8Weight) else [p])]
+    return [t.data_ptr() for t in tensors]
+
+
+def assert_is_fp8_of(mlp, stock):
+    """The state dict is `stock`'s, and the results are those of a fresh patch of it, both bit for bit."""
+    torch.testing.assert_close(mlp.state_dict(), stock.state_dict(), rtol=0, atol=0, check_device=False)
+    assert torch.equal(run(mlp), run(in_fp8(stock)))
