@@ -72,6 +72,7 @@ def _restore(weight: Tensor) -> None:
         weight.restore()
 
 
+# Saved modules name these two hooks, so their names must stay.
 def _save_originals(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """A state dict holds the originals, in host memory, unless `keep_vars` asks for the parameters themselves."""
     for name, parameter in module.named_parameters(remove_duplicate=False):

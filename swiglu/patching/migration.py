@@ -18,12 +18,6 @@ def from_flex_mlp(mlp: Any) -> None:
     vars(mlp).pop("_on_load").remove()
     device, settings = next(flex_mlp.buffers()).device, mlp.swiglu
     for name in recognise.projections(settings.layout is not None):
-        # torch's format from before 1.6 fills the tensors only after the modules are built.
-        if any(hasattr(p.untyped_storage(), "_torch_load_uninitialized") for p in getattr(mlp, name).parameters()):
-            raise RuntimeError(
-                "this model was saved in FP8 by swiglu 0.2.0 with _use_new_zipfile_serialization=False: "
-                "load it with 0.2.0, and save it again without that option"
-            )
         getattr(mlp, name).to(device)
     # If a projection had been hooked since the last call, 0.2.0 would have left FP8 too.
     if not fp8.refusal(mlp, settings.layout):

@@ -197,6 +197,12 @@ class QuantizedWeight(Followed):
     def __tensor_unflatten__(cls, buffers: dict[str, Tensor], dtype: torch.dtype, shape: Any, strides: Any) -> Self:
         return cls._wrap(tuple(buffers[name] for name in cls.BUFFERS), shape, strides, dtype)
 
+    def _stable_hash_for_caching(self) -> str:
+        """This tensor's part of the key in torch.compile's disk cache. Without it, torch warns."""
+        tensors = self, *(getattr(self, name) for name in self.BUFFERS)
+        layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device, t.requires_grad) for t in tensors]
+        return f"{type(self).__name__}{layouts}"
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if self.store is None:
             buffers = tuple(copy.deepcopy(getattr(self, name), memo) for name in self.BUFFERS)
@@ -206,10 +212,9 @@ class QuantizedWeight(Followed):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # The buffers travel as bytes, since plain pickle cannot load FP8 tensors.
-        buffers = [(buffer.view(torch.uint8), buffer.dtype) for buffer in self._own_store().buffers]
+        store = self._own_store()
         flags = self.requires_grad, isinstance(self, nn.Parameter)
-        return _unpickle, (type(self), self.original, buffers, *flags, users_attributes(self))
+        return _unpickle, (type(self), store.original, store.buffers, *flags, users_attributes(self))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -237,7 +242,7 @@ def _is_same_memory(a: Tensor, b: Tensor) -> bool:
 def _unpickle(
     cls: type[QuantizedWeight],
     original: Tensor,
-    buffers: list[tuple[Tensor, torch.dtype]],
+    buffers: Buffers,
     requires_grad: bool,
     is_parameter: bool,
     attributes: dict[str, Any],
@@ -245,9 +250,9 @@ def _unpickle(
     """Saved files name this function. `map_location` may have moved any of its tensors."""
     if original.is_meta:
         return nn.Parameter(original, requires_grad)
-    with lasting_tensors():
-        store = Store(original.to("cpu", copy=original.is_inference()), buffers[0][0].device, cls.quantize)
-        store.buffers = tuple((raw.clone() if raw.is_inference() else raw).view(dtype) for raw, dtype in buffers)
+    # The copies can be written to even after a load in inference mode, and share no memory with the rest of the file.
+    store = Store(copy_to(original, "cpu"), buffers[0].device, cls.quantize)
+    store.buffers = tuple(copy_to(buffer, buffer.device) if buffer.is_inference() else buffer for buffer in buffers)
     weight = cls._of(store, requires_grad, is_parameter)
     vars(weight).update(attributes)
     return weight

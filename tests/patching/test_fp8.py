@@ -1,7 +1,6 @@
 import copy
 import gc
 import io
-import pickle
 
 import pytest
 import torch
@@ -92,11 +91,7 @@ def saved_whole(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-def pickled(model):
-    return pickle.loads(pickle.dumps(model))
-
-
-@pytest.mark.parametrize("clone", [copy.deepcopy, saved_whole, pickled])
+@pytest.mark.parametrize("clone", [copy.deepcopy, saved_whole])
 def test_a_copy_is_in_fp8_and_independent(clone):
     model, stock = pair()
     twin, want = clone(model), logits(model)

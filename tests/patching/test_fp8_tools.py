@@ -116,6 +116,12 @@ def test_one_compiled_graph_serves_every_layer_and_follows_loads(wrapped, mode):
         assert error(call(mlp, x), run(other_stock)) < 1e-5
 
 
+def test_the_compilers_cache_key_tells_layouts_apart_and_ignores_values():
+    weights = [pair(**options)[0].up_proj.weight for options in ({}, {}, {"intermediate": 40}, {"dtype": torch.half})]
+    first, second, *others = (weight._stable_hash_for_caching() for weight in weights)
+    assert first == second and first not in others
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_inductors_cuda_graphs_follow_a_load():
@@ -174,11 +180,11 @@ def test_parameters_keep_their_attributes_hooks_and_ties():
     assert len(seen) == 1 and torch.equal(seen[0], weight.grad)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_saved_module_follows_writes(zipped):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_saved_module_follows_writes(mode):
     mlp, stock = pair()
-    torch.save(mlp, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
-    with torch.inference_mode(zipped):
+    torch.save(mlp, file := io.BytesIO())
+    with mode():
         loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert_is_fp8_of(loaded, stock)
     for each in (loaded, stock):

@@ -92,6 +92,10 @@ def test_an_fp8_module_follows_writes(name):
     assert_computes_as_it_did(module, name)
 
 
+def test_an_fp8_module_that_was_saved_with_a_stale_copy_computes_with_its_originals():
+    assert torch.equal(output(module_of("stale")), -output(module_of("patched_phi_fp8")))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", IN_FP8)
 def test_an_fp8_module_loads_onto_the_gpu(name):

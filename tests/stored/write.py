@@ -29,6 +29,9 @@ def write(folder):
         torch.save(module, folder / f"{name}.module.pt")
         torch.save(module.state_dict(), folder / f"{name}.state.pt")
         expected[name] = output(module)
+    stale = torch.load(folder / "patched_phi_fp8.module.pt", weights_only=False)
+    stale.down_proj.weight.data.neg_()  # 0.2.0's FP8 copy does not follow this.
+    torch.save(stale, folder / "stale.module.pt")
     tensor = flex.quantize(tokens(2), per_row=True)
     result = flex.swiglu(tokens(2), layout="gate_up", checksum=True)
     torch.save({"tensor": tensor, "result": result}, folder / "flex_tuples.pt")
