@@ -1,0 +1,25 @@
+"""Opening patched modules that earlier releases saved."""
+
+from typing import Any
+
+from swiglu import recognise
+from swiglu.patching import fp8
+from swiglu.patching.transaction import Transaction
+
+
+def from_flex_mlp(mlp: Any) -> None:
+    """0.2.0 kept FP8 copies in a hidden `FlexMLP`, and the projections' parameters in host memory.
+
+    The copies may have been stale when they were saved, so only their device is taken from them.
+    """
+    flex_mlp = mlp._modules.pop("swiglu_fp8", None)
+    if flex_mlp is None:
+        return
+    vars(mlp).pop("_on_load").remove()
+    device, settings = next(flex_mlp.buffers()).device, mlp.swiglu
+    for name in recognise.projections(settings.layout is not None):
+        getattr(mlp, name).to(device)
+    # If a projection had been hooked since the last call, 0.2.0 would have left FP8 too.
+    if not fp8.refusal(mlp, settings.layout):
+        fp8.enter(mlp, settings.layout, Transaction())
+        mlp.swiglu = settings._replace(fp8=True)
