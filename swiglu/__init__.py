@@ -5,6 +5,8 @@ from swiglu.activation import Activation
 from swiglu.functional import gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
 from swiglu.patching import patch, unpatch
 
+__version__ = "0.3.0.dev0"
+
 __all__ = [
     "Activation",
     "flex",

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 import torch
 
 import swiglu
-from swiglu.backends import BACKENDS
 from swiglu.environment import describe, versions
+from swiglu.kernels.backends import BACKENDS
 
 # Each entry gives a purpose, the modules that it needs, and how to get them.
 OPTIONAL = [

@@ -1,23 +1,20 @@
-"""The public functions. Each checks its arguments and calls an operator, on each rank's shards if given DTensors."""
+"""The public functions. Each names its arguments as an op's operands and options, and hands them to that op."""
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from swiglu import checks
 from swiglu.activation import Activation, resolve
 from swiglu.formats import FlexTensor
 from swiglu.layout import Layout
-from swiglu.ops import down, elementwise, inference
+from swiglu.layout import check as check_layout
+from swiglu.ops import elementwise
 from swiglu.ops import gate_up as gate_up_op
-from swiglu.ops import recompute as recompute_op
-from swiglu.ops.operator import Tensors, needs_grad
-from swiglu.ops.products import matrix
-
-Options = tuple[str | None, str | None]  # layout and back end
+from swiglu.ops import mlp as mlp_op
+from swiglu.ops.checks import flag
+from swiglu.ops.elementwise import Options, Swiglu
+from swiglu.ops.gate_up import GateUp
+from swiglu.ops.mlp import Mlp
+from swiglu.ops.recompute import Recompute
+from swiglu.ops.routing import route
 
 
 def swiglu(gate: Tensor, up: Tensor, *, activation: str | Activation = "silu", backend: str | None = None) -> Tensor:
@@ -28,9 +25,7 @@ def swiglu(gate: Tensor, up: Tensor, *, activation: str | Activation = "silu", b
         activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
         backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that suits the tensors.
     """
-    if type(gate) is not Tensor and checks.is_dtensor(gate):
-        return _on_shards((gate, up), activation, (None, backend), checks.swiglu)
-    return elementwise.forward((gate, up), activation, (None, backend), checks.swiglu)
+    return route(Swiglu, elementwise.Operands(gate, up), Options(resolve(activation), None, backend))
 
 
 def swiglu_packed(
@@ -42,9 +37,8 @@ def swiglu_packed(
         layout: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even indices. It has no default,
             because a wrong guess gives plausible garbage.
     """
-    if type(x) is not Tensor and checks.is_dtensor(x):
-        return _on_shards((x, None), activation, (layout, backend), checks.swiglu_packed)
-    return elementwise.forward((x, None), activation, (layout, backend), checks.swiglu_packed)
+    check_layout(layout)
+    return route(Swiglu, elementwise.Operands(x), Options(resolve(activation), layout, backend))
 
 
 def gate_up(
@@ -57,11 +51,12 @@ def gate_up(
     activation: str | Activation = "silu",
     backend: str | None = None,
 ) -> Tensor:
-    """`swiglu(linear(x, w_gate, b_gate), linear(x, w_up, b_up))`, with the activation inside the product.
+    """`swiglu(linear(x, w_gate, b_gate), linear(x, w_up, b_up))`, with the activation in the GEMM's epilogue.
 
     `x` is [..., in] and the weights are [out, in], as in `nn.Linear`. They are read where they lie.
     """
-    return _gate_up(_autocast(x, w_gate, w_up, b_gate, b_up), activation, None, backend, checks.gate_up)
+    operands = gate_up_op.Operands(x, w_gate, w_up, b_gate, b_up)
+    return route(GateUp, operands, gate_up_op.Options(resolve(activation), None, backend))
 
 
 def gate_up_packed(
@@ -74,7 +69,8 @@ def gate_up_packed(
     backend: str | None = None,
 ) -> Tensor:
     """`gate_up` for one weight [2·out, in] and bias [2·out], packed along their first dimension."""
-    return _gate_up(_autocast(x, w, None, b, None), activation, layout, backend, checks.gate_up_packed)
+    check_layout(layout)
+    return route(GateUp, gate_up_op.Operands(x, w, b=b), gate_up_op.Options(resolve(activation), layout, backend))
 
 
 def mlp(
@@ -93,10 +89,10 @@ def mlp(
     """`linear(gate_up(x, ...), w_down, b_down)`, saving for backward only `x` and the two pre-activations.
 
     Args:
-        recompute: Save only `x`, and work in chunks. The step does eleven products' work in place of nine.
+        recompute: Save only `x`, and work in chunks. The step does eleven GEMMs' work in place of nine.
     """
-    tensors = _autocast(x, w_gate, w_up, b_gate, b_up, w_down, b_down)
-    return _any_mlp(tensors, activation, (None, backend), recompute, checks.mlp)
+    operands = mlp_op.Operands(x, w=w_gate, w_up=w_up, b=b_gate, b_up=b_up, w_down=w_down, b_down=b_down)
+    return _mlp(operands, Options(resolve(activation), None, backend), recompute)
 
 
 def mlp_packed(
@@ -112,8 +108,16 @@ def mlp_packed(
     backend: str | None = None,
 ) -> Tensor:
     """`mlp` for one gate-up weight and bias, packed as for `gate_up_packed`."""
-    tensors = _autocast(x, w, None, b, None, w_down, b_down)
-    return _any_mlp(tensors, activation, (layout, backend), recompute, checks.mlp_packed)
+    check_layout(layout)
+    operands = mlp_op.Operands(x, w=w, w_up=None, b=b, b_up=None, w_down=w_down, b_down=b_down)
+    return _mlp(operands, Options(resolve(activation), layout, backend), recompute)
+
+
+def _mlp(operands: mlp_op.Operands, options: Options, recompute: bool) -> Tensor:
+    if recompute is False:
+        return route(Mlp, operands, options)
+    flag("recompute", recompute)
+    return route(Recompute, operands.without_scales(), options) if recompute else route(Mlp, operands, options)
 
 
 def mlp_fp8(
@@ -130,71 +134,6 @@ def mlp_fp8(
     backend: str | None,
 ) -> Tensor:
     """`mlp` for inference on weights from `formats.quantize_weight`. With a layout, `w` and `b` are packed."""
-    from swiglu import flex, reference
-    from swiglu.layout import split
-
-    x8 = flex.quantize(x, per_row=True, backend=backend).dequantize()
-    h = [F.linear(x8, t.dequantize(), None if c is None else c.float()) for t, c in ((w, b), (w_up, b_up)) if t]
-    y = reference.product(*(split(h[0], layout) if layout else h), activation).bfloat16()  # type: ignore[call-arg]
-    y8 = flex.quantize(y, per_row=True, backend=backend).dequantize()
-    return F.linear(y8, w_down.dequantize()[:, : y.shape[-1]], None if b_down is None else b_down.float()).to(x.dtype)
-
-
-def _autocast(*tensors: Any) -> tuple[Any, ...]:
-    """The operands of a product as `F.linear` would see them under autocast."""
-    if not torch._C._is_any_autocast_enabled():
-        return tensors
-    return tuple(
-        t.to(torch.get_autocast_dtype(t.device.type))
-        if isinstance(t, Tensor)
-        and t.dtype in (torch.float32, torch.float16, torch.bfloat16)
-        and not t.is_meta
-        and torch.is_autocast_enabled(t.device.type)
-        else t
-        for t in tensors
-    )
-
-
-def _gate_up(
-    tensors: Tensors, activation: str | Activation, layout: str | None, backend: str | None, check: Callable[..., None]
-) -> Tensor:
-    if type(tensors[0]) is not Tensor and checks.is_dtensor(tensors[0]):
-        return _on_shards(tensors, activation, (layout, backend), check)
-    keep = gate_up_op.SAVE if needs_grad(tensors) else gate_up_op.DROP
-    return gate_up_op.forward(tensors, activation, (layout, backend, keep), check)[0]
-
-
-def _any_mlp(
-    tensors: Tensors, activation: str | Activation, options: Options, recompute: bool, check: Callable[..., None]
-) -> Tensor:
-    if not recompute and (run := inference.mlp.find(tensors, activation, options, check)):
-        return run(*tensors)
-    if checks.is_dtensor(tensors[0]):
-        return _on_shards(tensors, activation, options, check, recompute)
-    if recompute:
-        return recompute_op.forward(tensors, activation, options, check)
-    check(*tensors, *options)
-    return _mlp(tensors, activation, *options)
-
-
-def _mlp(tensors: Any, activation: str | Activation, layout: str | None, backend: str | None) -> Tensor:
-    first, (w_down, b_down), options = tensors[:5], tensors[5:], (layout, backend)
-    if not needs_grad(first):  # then y is all that a backward could need, and it is half the size of h
-        return F.linear(gate_up_op.forward(first, activation, (*options, gate_up_op.DROP))[0], matrix(w_down), b_down)
-    y, *h = gate_up_op.forward(first, activation, (*options, gate_up_op.PASS_ON))
-    return down.forward((y.detach(), h[0], None if layout else h[1], w_down, b_down), activation, options)
-
-
-def _on_shards(
-    tensors: Tensors,
-    activation: str | Activation,
-    options: Options,
-    check: Callable[..., None],
-    recompute: bool = False,
-) -> Tensor:
-    """DTensors are checked whole, so that every rank raises, and before any collective."""
-    from swiglu import distributed
-
-    check(*tensors, *options)
-    a = resolve(activation)
-    return distributed.on_shards(tensors, (a.name, a.alpha, a.limit, a.up_offset, a.approx), *options, recompute)
+    up, up_scale = w_up or (None, None)
+    operands = mlp_op.Operands(x, w.data, up, b, b_up, w_down.data, b_down, w.scale, up_scale, w_down.scale)
+    return route(Mlp, operands, Options(activation, layout, backend))

@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array
 
 from swiglu.activation import Activation, resolve
-from swiglu.checks import halves, weight_shape
 from swiglu.kernels.pallas import xla
 from swiglu.kernels.pallas.dispatch import call
 from swiglu.layout import Layout
 from swiglu.layout import check as check_layout
+from swiglu.ops.checks import halves, weight_shape
 
 __all__ = ["gate_up", "gate_up_packed", "swiglu", "swiglu_packed"]
 

@@ -1,11 +1,11 @@
 """How gate and up share one packed tensor.
 
 Below the public functions, anything that has a gate part and an up part (activations, weights, biases, gradients)
-travels as two arguments and a layout: `(gate, up, None)` when they are separate, `(packed, None, layout)` when not.
+travels as two operands and a layout: `(gate, up, None)` when they are separate, `(packed, None, layout)` when not.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -48,17 +48,8 @@ def views(x: Tensor, x_up: Tensor | None, layout: str | None, dim: int = -1) -> 
     return x, x_up
 
 
-def split_pairs(tensors: Sequence[Any], layout: str | None, pairs: dict[int, int]) -> list[Any]:
-    """A launcher's arguments with each packed pair as two views. `pairs` maps positions to packed dimensions."""
-    result = list(tensors)
-    for i, dim in pairs.items():
-        if layout and tensors[i] is not None:
-            result[i : i + 2] = split(tensors[i], layout, dim)
-    return result
-
-
 def rows(x: Tensor) -> Tensor:
-    """`x` as a matrix with one row a token. A view, unless its leading dimensions cannot be merged."""
+    """`x` as a matrix with one row per token. A view, unless its leading dimensions cannot be merged."""
     return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
 
 
@@ -73,7 +64,7 @@ def are_dense(parts: Sequence[Tensor | None], layout: str | None) -> bool:
 
 
 def addressable(matrix: Tensor) -> bool:
-    """TMA wants contiguous rows that start on 16-byte boundaries."""
+    """Whether TMA can move this matrix: it needs contiguous rows that start on 16-byte boundaries."""
     step = matrix.stride(0) * matrix.element_size()
     aligned = matrix.data_ptr() % 16 == 0 and step % 16 == 0
     return aligned and matrix.stride(1) == 1 and 0 < step < 2**40

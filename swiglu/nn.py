@@ -1,20 +1,19 @@
 """The gated MLP as a module."""
 
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 from torch.utils.checkpoint import checkpoint
 
-from swiglu import backends
 from swiglu.activation import Activation, resolve
-from swiglu.checks import is_dtensor, packed_output
+from swiglu.checkpointing import as_in_forward
 from swiglu.functional import gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
+from swiglu.kernels import backends
 from swiglu.layout import Layout
-
-_PLAIN = (nn.Parameter, Tensor)
+from swiglu.modules import plain_linear
+from swiglu.ops.checks import flag
+from swiglu.torch_internals import is_dtensor, weight_and_bias
 
 
 class GatedMLP(nn.Module):
@@ -43,6 +42,8 @@ class GatedMLP(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        flag("bias", bias)
+        flag("recompute", recompute)
         backends.check(backend)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.activation, self.recompute, self.backend = resolve(activation), recompute, backend
@@ -69,66 +70,55 @@ def gated_mlp(
     backend: str | None,
 ) -> Tensor:
     """The MLP of these projections, fused as far as they now allow. With a layout, `gate` is the packed one."""
-    first, last = _gate_up_operands(gate, up), plain_linear(down)
-    if first and last:
-        w, w_up, b, b_up = first
-        w_down, b_down = last
-        if layout:
+    plain_gate_up = plain_linear(gate) is not None and (up is None or plain_linear(up) is not None)
+    fuse_gate_up, fuse_down = as_in_forward((plain_gate_up, plain_linear(down) is not None))
+    if fuse_gate_up and fuse_down:
+        (w, b), (w_down, b_down) = weight_and_bias(gate), weight_and_bias(down)
+        if up is None:
+            assert layout is not None
             return mlp_packed(
                 x, w, w_down, b, b_down, layout=layout, activation=activation, recompute=recompute, backend=backend
             )
+        w_up, b_up = weight_and_bias(up)
         return mlp(x, w, w_up, w_down, b, b_up, b_down, activation=activation, recompute=recompute, backend=backend)
 
     def through_modules(x: Tensor) -> Tensor:
-        return down(_gated(x, gate, up, layout, activation, backend))
+        first_half = _fused_gate_up if fuse_gate_up else _called_gate_up
+        return down(first_half(x, gate, up, layout, activation, backend))
 
-    if recompute and torch.is_grad_enabled():
+    if recompute and torch.is_grad_enabled() and isinstance(x, Tensor):  # fx cannot trace a checkpoint.
         return checkpoint(through_modules, x, use_reentrant=False)
     return through_modules(x)
 
 
-def _gated(
+def _fused_gate_up(
     x: Tensor, gate: nn.Module, up: Any, layout: Layout | None, activation: Activation, backend: str | None
 ) -> Tensor:
-    if first := _gate_up_operands(gate, up):
-        w, w_up, b, b_up = first
-        if layout:
-            return gate_up_packed(x, w, b, layout=layout, activation=activation, backend=backend)
-        return gate_up(x, w, w_up, b, b_up, activation=activation, backend=backend)
+    w, b = weight_and_bias(gate)
     if layout:
-        packed_output(gate, h := gate(x))
+        return gate_up_packed(x, w, b, layout=layout, activation=activation, backend=backend)
+    w_up, b_up = weight_and_bias(up)
+    return gate_up(x, w, w_up, b, b_up, activation=activation, backend=backend)
+
+
+def _called_gate_up(
+    x: Tensor, gate: nn.Module, up: Any, layout: Layout | None, activation: Activation, backend: str | None
+) -> Tensor:
+    if layout:
+        _check_packed_output(gate, h := gate(x))
         return swiglu_packed(h, layout=layout, activation=activation, backend=backend)
     g, u = gate(x), up(x)
-    if g.dtype != u.dtype:  # an adapter may answer in float32 beside a 16-bit layer
+    if isinstance(g, Tensor) and g.dtype != u.dtype:  # An adapter may answer in float32 beside a 16-bit layer.
         dtype = torch.promote_types(g.dtype, u.dtype)
         g, u = g.to(dtype), u.to(dtype)
     return swiglu(g, u, activation=activation, backend=backend)
 
 
-def _gate_up_operands(gate: nn.Module, up: nn.Module | None) -> tuple[Any, ...] | None:
-    first, second = plain_linear(gate), (None, None) if up is None else plain_linear(up)
-    return (first[0], second[0], first[1], second[1]) if first and second else None
-
-
-def plain_linear(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
-    """The weight and bias, if calling `layer` is exactly `F.linear` on them, so that a kernel may stand in for it."""
-    if type(layer) is not nn.Linear or is_hooked(layer) or _has_any_global_hook():
-        return None
-    if "forward" in layer.__dict__ and not has_own_forward(layer):
-        return None
-    # `layer.weight` takes a microsecond to find this dict. DataParallel and FSDP1 do set plain attributes instead.
-    own: Any = layer._parameters
-    weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
-    return (weight, bias) if type(weight) in _PLAIN or is_dtensor(weight) else None
-
-
-def has_own_forward(layer: nn.Module, slot: str = "forward") -> bool:
-    """Whether the instance has no such attribute but its class's `forward`, which unwrapping often leaves there."""
-    if slot not in layer.__dict__:
-        return True
-    method = layer.__dict__[slot]
-    return isinstance(method, MethodType) and method.__func__ is type(layer).forward and method.__self__ is layer
-
-
-def is_hooked(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+def _check_packed_output(layer: Any, h: Tensor) -> None:
+    """A layer that packs gate and up as two halves must not answer with one rank's slice of them."""
+    w: Any = getattr(layer, "weight", None)
+    if is_dtensor(w) and h.shape[-1] != w.shape[0] and type(w.placements[-1]).__name__ == "Shard":
+        raise ValueError(
+            f"gate_up_proj returned one rank's {h.shape[-1]} of its {w.shape[0]} columns, which parts gates from their "
+            "ups. Gather its output, as ColwiseParallel(output_layouts=Replicate()) does"
+        )

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
 from swiglu import reference
 from swiglu.activation import NAMES, Activation, resolve
-from swiglu.checks import is_dtensor
 from swiglu.layout import Layout, pack, split
-from swiglu.nn import GatedMLP, has_own_forward, is_hooked, plain_linear
+from swiglu.modules import linear_parameters, plain_linear
+from swiglu.nn import GatedMLP
+from swiglu.torch_internals import is_dtensor
 from swiglu.weights import QuantizedWeight
 
 ACT_FNS = ("act_fn", "activation_fn")
@@ -75,16 +75,6 @@ def _weights(mlp: nn.Module, layout: Layout | None, originals: dict[str, Tensor]
         first = list(zip(split(w, layout, 0), (None, None) if b is None else split(b, layout, 0), strict=True))
     (w_gate, b_gate), (w_up, b_up) = first
     return w_gate, w_up, w_down, b_gate, b_up, b_down
-
-
-def linear_parameters(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
-    """`plain_linear`, whatever the type of the weight."""
-    if type(layer) is not nn.Linear or is_hooked(layer) or _has_any_global_hook():
-        return None
-    if "forward" in layer.__dict__ and not has_own_forward(layer):
-        return None
-    own: Any = layer._parameters
-    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
 
 
 def fusable_linear(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:

@@ -10,8 +10,8 @@ import torch
 
 import swiglu
 from swiglu import Activation, course, flex
-from swiglu.kernels.triton import tiles
-from swiglu.ops import gate_up
+from swiglu.kernels import plans
+from swiglu.kernels.triton.gemm import tiles
 
 ACTIVATIONS = ("silu", "gpt_oss", "gelu_tanh", "gelu", "relu", Activation("gelu_tanh", up_offset=-0.5, approx=True))
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -19,6 +19,13 @@ LAYOUTS = (None, "gate_up", "up_gate", "interleaved")
 
 # With a GPU the contract suite compiles and runs all of these.
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="for machines without a GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    plans.clear()
+    yield
+    plans.clear()
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -77,30 +84,29 @@ PORTABLE = [*tiles.DECODE, tiles.POINTERS, tiles.FLOAT32]
 
 @pytest.mark.parametrize(
     ("gpu", "tile"),
-    [*(("A100", tile) for tile in PORTABLE), *(("H100", tile) for tile in (*PORTABLE, *tiles.TMA))],
-    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value)),
+    [*(("A100", tile) for tile in PORTABLE), *(("H100", tile) for tile in (*PORTABLE, *tiles.GATE_UP))],
+    ids=lambda value: value if isinstance(value, str) else value.name,
 )
 @pytest.mark.parametrize("training", [False, True])
 def test_every_gate_up_tile_fits_and_uses_the_tensor_cores(gpu, tile, training, monkeypatch):
-    monkeypatch.setattr(tiles, "choose", lambda *args: tile)
-    monkeypatch.setattr(gate_up.forward, "prepared", {})
-    turn = [*PORTABLE, *tiles.TMA].index(tile) + training
+    monkeypatch.setattr(tiles, "gate_up", lambda *args: tile)
+    turn = [*PORTABLE, *tiles.GATE_UP].index(tile) + training
     dtype = torch.float32 if tile == tiles.FLOAT32 else DTYPES[turn % 2]
     x, w, b = (empty(*shape, dtype=dtype) for shape in ((256, 512), (1024, 512), (1024,)))
     options = {"layout": LAYOUTS[1 + turn % 3], "activation": ACTIVATIONS[turn % 6], "backend": "triton"}
     with torch.set_grad_enabled(training):
         report = reports(lambda: swiglu.gate_up_packed(x, w, b if training else None, **options), gpu)[0]
-    assert report.tma == (tile.kernel == "tma")
+    assert report.tma == (tile.loader == "tma")
     assert bool(report.matrix) == (dtype != torch.float32)
     assert training or (report.spills == 0 and set(report.loads) <= {128})
-    assert tile.kernel == "tma" or report.shared <= 99 * 1024
+    assert tile.loader == "tma" or report.shared <= 99 * 1024
 
 
 @pytest.mark.parametrize("layout", ["gate_up", "interleaved"])
 def test_the_mlps_step_is_two_kernels_without_spills(layout):
     x, w, w_down = empty(2048, 64), empty(4096, 64), empty(64, 2048)
     compiled = reports(lambda: swiglu.mlp_packed(x, w, w_down, layout=layout, backend="triton"), "H100")
-    assert [report.kernel for report in compiled] == ["swiglu_gate_up_tma", "swiglu_down_backward"]
+    assert [report.kernel for report in compiled] == ["swiglu_gate_up", "swiglu_down_backward"]
     assert all(report.spills == 0 and report.count("wgmma.mma_async") for report in compiled)
     for report in compiled:  # a wait after every tensor-core instruction would mean that ptxas has serialised them
         assert report.count("WARPGROUP.DEPBAR", "sass") < report.count("HGMMA", "sass")
@@ -122,7 +128,7 @@ def test_the_flexpoint_activation_and_quantisers(gpu):
         return flex.quantize(wide, per_row=True, **options).data
 
     compiled = reports(calls, gpu)
-    assert [report.kernel for report in compiled] == ["swiglu_flex"] * 5 + ["swiglu_flex_rows"]
+    assert [report.kernel for report in compiled] == ["swiglu_quantize"] * 5 + ["swiglu_quantize_rows"]
     assert all(report.spills == 0 and 128 in report.loads for report in compiled)
 
 
@@ -130,7 +136,7 @@ def test_the_flexpoint_activation_and_quantisers(gpu):
     ("tokens", "hidden", "n_tokens"), [(1, 4096, None), (8192, 4096, None), (8192, 14336, None), (200, 4096, 7)]
 )
 @pytest.mark.parametrize("per_row", [False, True])
-def test_the_fp8_product_uses_fp8_tensor_cores(tokens, hidden, n_tokens, per_row):
+def test_the_fp8_gemm_uses_fp8_tensor_cores(tokens, hidden, n_tokens, per_row):
     x, w = fp8(tokens, hidden, per_row=per_row), fp8(8192, hidden, per_row=per_row)
     options = {"expected_scale": 1, "n_tokens": n_tokens and torch.tensor(n_tokens), "backend": "triton"}
     (report,) = reports(lambda: flex.gate_up(x, w, layout="gate_up", **options).output.data, "H100")

@@ -9,7 +9,7 @@ import torch
 
 import swiglu
 from swiglu import doctor
-from swiglu.backends import BACKENDS
+from swiglu.kernels.backends import BACKENDS
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_wrong_answer_from_jax_fails(only_torch, monkeypatch, capsys):
 
 def test_what_is_missing_comes_with_its_remedy_and_is_no_failure(only_torch, monkeypatch, capsys):
     doctor.BACKENDS.update(BACKENDS)
-    monkeypatch.setattr("swiglu.backends.find_spec", lambda name: None)
+    monkeypatch.setattr("swiglu.kernels.backends.find_spec", lambda name: None)
     monkeypatch.setattr(doctor, "find_spec", lambda name: None)
     assert doctor.main() == 0
     output = capsys.readouterr().out

@@ -8,7 +8,7 @@ import pytest
 import torch
 from contract.harness import assert_same, ops, step
 
-from swiglu import checks
+from swiglu.ops import checks
 
 
 @ops("mlp", "recompute", layouts=(None, "gate_up"))
@@ -16,7 +16,7 @@ from swiglu import checks
 def test_an_mlp_without_gradients_is_checked_once_for_each_signature(op):
     inputs = op.inputs((1,))
     first = op(*inputs)
-    with mock.patch.object(checks, "_floating", side_effect=AssertionError("checked again")):
+    with mock.patch.object(checks, "tensor", side_effect=AssertionError("checked again")):
         assert_same([op(*inputs)], [first])
     for i, t in enumerate(inputs):  # what has passed lets nothing else through
         with pytest.raises(TypeError, match="float16"):
@@ -31,7 +31,7 @@ def test_dtensor_is_imported_only_for_dtensors_even_under_the_compiler():
     script = """
 import sys, torch, swiglu
 swiglu.nn.GatedMLP(4, 4)(torch.ones(4))
-assert not {"torch.distributed.tensor", "swiglu.distributed"} & set(sys.modules)
+assert not {"torch.distributed.tensor", "swiglu.ops.sharding"} & set(sys.modules)
 
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor

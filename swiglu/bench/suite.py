@@ -10,12 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from swiglu.backends import BACKENDS
 from swiglu.bench import timing
 from swiglu.bench.fingerprint import KERNELS, Kernels
 from swiglu.bench.record import AGAIN, CEILINGS, OURS, Case, Row
 from swiglu.bench.targets import Target
 from swiglu.environment import describe
+from swiglu.kernels.backends import BACKENDS
 
 Call = Callable[[], Any]  # It returns a tensor, or a sequence of them.
 Timer = Callable[[timing.Contenders], dict[str, timing.Quantiles]]

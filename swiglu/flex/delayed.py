@@ -1,4 +1,4 @@
-"""Predicting the next scale from the last few."""
+"""Delayed scaling: predicting the next scale from the last few."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swiglu.flex.state import FixedDtypes
-from swiglu.flex.tensor import TINY, check_scale
+from swiglu.formats import TINY, check_scale
 
 
 class DelayedScale(FixedDtypes):
@@ -22,11 +22,11 @@ class DelayedScale(FixedDtypes):
         margin: A factor on top. Values that grow by less than this are not clipped; 2 costs one binade of range.
     """
 
-    history: Tensor  # newest first; zero where there has been no step yet
+    history: Tensor  # The newest is first. It is zero where there has been no step yet.
 
     def __init__(self, history: int = 16, margin: float = 2.0, *, device: torch.device | str | None = None) -> None:
         super().__init__()
-        if not isinstance(history, int) or history < 1:
+        if isinstance(history, bool) or not isinstance(history, int) or history < 1:
             raise ValueError(f"history must be a positive number of steps, but is {history!r}")
         if not 1 <= margin < math.inf:
             raise ValueError(f"margin is a factor, and must be at least 1, but is {margin}")

@@ -1,16 +1,20 @@
-"""The flexpoint functions. Each checks its arguments, allocates the outputs and calls one or two operators."""
+"""The FP8 functions. Each allocates the outputs, and calls one op, or two if it has to measure a scale first."""
+
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from swiglu import backends
-from swiglu.activation import Activation
-from swiglu.checks import bias_shape, halves, weight_shape
-from swiglu.flex import checks, ops
-from swiglu.flex.tensor import FP8, TINY, FlexResult, FlexTensor
+from swiglu.activation import Activation, resolve
+from swiglu.flex.tensor import FlexResult
+from swiglu.formats import FP8, TINY, FlexTensor, check_scale
 from swiglu.layout import Layout
 from swiglu.layout import check as check_layout
-from swiglu.ops.operator import Operator, Tensors
+from swiglu.ops import checks, gate_up_quantized
+from swiglu.ops import quantize as ops
+from swiglu.ops.gate_up_quantized import GateUpQuantized
+from swiglu.ops.quantize import OUTPUT_DTYPES, Quantize, QuantizeRows, SwigluQuantized
 
 
 def quantize(
@@ -27,28 +31,27 @@ def quantize(
         scale: None measures the scale that just fits the finite values.
         per_row: One scale for each row, of shape `[..., 1]`.
     """
-    checks.tensor("x", x, checks.WIDE)
-    checks.output(x, x.shape, dtype, None, None)
-    backends.check(backend)
-    scale = checks.given_scale("scale", scale, x, per_row)
+    checks.tensor("x", x, checks.UNQUANTISED)
+    checks.flag("per_row", per_row)
+    _check_dtype(dtype)
     if x.ndim == 0:
         data, scale = quantize(x[None], dtype, scale=scale, backend=backend)
         return FlexTensor(data[0], scale)
     if dtype == torch.bfloat16 and scale is None:
         raise TypeError("bfloat16 has float32's range, so there is no scale to measure: use x.bfloat16()")
-    q = x.new_empty(x.shape, dtype=dtype)
-    options = None, backend, dtype, True, False
-    if per_row and scale is None:
-        measured = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-        ops.rows((x, None, q, measured), "silu", options)
-        return FlexTensor(q, measured)
-    if scale is None:
-        ops.swiglu((x, None, None, None, None, scale := _least_scale(x), None), "silu", options)
-    if scale.numel() == 1:
-        ops.swiglu((x, None, scale, None, q, None, None), "silu", options)
+    if scale is None and per_row:
+        return ops.per_token(x, dtype, backend, finite_only=True)
+    out = x.new_empty(x.shape, dtype=dtype)
+    if scale is not None:
+        scale = _as_tensor("scale", scale, x)
+        check_scale("scale", scale, x, per_row)
     else:
-        ops.rows((x, scale, q, None), "silu", options)
-    return FlexTensor(q, scale)
+        Quantize.apply(ops.Operands(x, actual_scale=(scale := _least_scale(x))), ops.Options(backend, dtype))
+    if scale.numel() == 1:
+        Quantize.apply(ops.Operands(x, scale, out=out), ops.Options(backend, dtype))
+    else:
+        QuantizeRows.apply(ops.RowOperands(x, scale, out, None), ops.RowOptions(backend, finite_only=True))
+    return FlexTensor(out, scale)
 
 
 def swiglu(
@@ -73,15 +76,14 @@ def swiglu(
         n_tokens: The number of live rows, as an integer on the device. Later rows are neither read nor counted.
         out: Where to write. Its rows past `n_tokens` are untouched; in a fresh output they are zero.
     """
-    x, x_scale = checks.operand("x", x, (*FP8, *checks.WIDE))
-    halves("x", x, -1)
-    check_layout(layout)
-    shape = (*x.shape[:-1], x.shape[-1] // 2)
-    scale = _expected(x, shape, out_dtype, expected_scale, n_tokens, out, backend)
-    options = layout, backend, out_dtype, saturate, out is None
-    if scale is None:
-        ops.swiglu((x, x_scale, None, n_tokens, None, scale := _least_scale(x), None), activation, options)
-    return _finish(ops.swiglu, (x, x_scale), shape, scale, n_tokens, out, checksum, activation, options)
+    x, x_scale = _data_and_scale("x", x, (*FP8, *checks.UNQUANTISED))
+    options = _options(activation, layout, backend, out_dtype, saturate, checksum, out)
+    out, actual_scale, total = _outputs(x, x.shape[-1] // 2, out_dtype, out, checksum)
+    if (scale := _expected_scale(expected_scale, x, out_dtype)) is None:
+        scale = _least_scale(x)
+        SwigluQuantized.apply(ops.GatedOperands(x, x_scale, n_tokens=n_tokens, actual_scale=scale), options)
+    SwigluQuantized.apply(ops.GatedOperands(x, x_scale, scale, n_tokens, out, actual_scale, total), options)
+    return FlexResult(FlexTensor(out, scale), actual_scale, total)
 
 
 def gate_up(
@@ -101,26 +103,80 @@ def gate_up(
 ) -> FlexResult:
     """`gate_up_packed` on FP8 tensor cores, with the output options of `flex.swiglu`.
 
-    `x` and `w` are FP8, each with one scale or one for each row. The bias `b` is a plain tensor. With an expected
-    scale nothing wide reaches memory; without one, y is written in bfloat16 and then quantised.
+    `x` and `w` are FP8, each with a per-tensor scale or one for each row. The bias `b` is a plain tensor. With an
+    expected scale the fused kernel writes only the output. Without one, y is written in bfloat16 and then quantised.
     """
-    x, x_scale = checks.operand("x", x, FP8)
-    w, w_scale = checks.operand("w", w, FP8, x.device)
-    weight_shape("w", w, x)
-    halves("w", w, 0)
-    check_layout(layout)
-    if b is not None:
-        checks.tensor("b", b, checks.WIDE, x.device)
-        bias_shape("b", b, "w", w)
-    shape = (*x.shape[:-1], w.shape[0] // 2)
-    scale = _expected(x, shape, out_dtype, expected_scale, n_tokens, out, backend)
+    (x, x_scale), (w, w_scale) = _data_and_scale("x", x, FP8), _data_and_scale("w", w, FP8)
+    options = _options(activation, layout, backend, out_dtype, saturate, checksum, out)
+    out, actual_scale, total = _outputs(x, w.shape[0] // 2, out_dtype, out, checksum)
     inputs = x, _one(x) if x_scale is None else x_scale, w, _one(x) if w_scale is None else w_scale, b
-    options = backend, out_dtype, saturate, out is None
-    if scale is not None:
-        return _finish(ops.gate_up, inputs, shape, scale, n_tokens, out, checksum, activation, (layout, *options))
-    y, scale = x.new_empty(shape, dtype=torch.bfloat16), _least_scale(x)
-    ops.gate_up((*inputs, None, n_tokens, y, scale, None), activation, (layout, *options[:-1], False))
-    return _finish(ops.swiglu, (y, None), shape, scale, n_tokens, out, checksum, activation, (None, *options))
+    if (scale := _expected_scale(expected_scale, x, out_dtype)) is not None:
+        GateUpQuantized.apply(gate_up_quantized.Operands(*inputs, scale, n_tokens, out, actual_scale, total), options)
+        return FlexResult(FlexTensor(out, scale), actual_scale, total)
+    y, scale = x.new_empty((*x.shape[:-1], w.shape[0] // 2), dtype=torch.bfloat16), _least_scale(x)
+    measuring = ops.GatedOptions(options.activation, layout, backend, out_dtype, options.saturate, zero_dead_rows=False)
+    GateUpQuantized.apply(gate_up_quantized.Operands(*inputs, None, n_tokens, y, scale), measuring)
+    rounding = ops.Options(backend, out_dtype, options.saturate, options.zero_dead_rows)
+    Quantize.apply(ops.Operands(y, scale, n_tokens, out, actual_scale, total), rounding)
+    return FlexResult(FlexTensor(out, scale), actual_scale, total)
+
+
+def _data_and_scale(name: str, t: Tensor | FlexTensor, dtypes: checks.Dtypes) -> tuple[Tensor, Tensor | None]:
+    """This checks only what allocating the outputs relies on. The op checks the rest, once for each signature."""
+    data, scale = t if isinstance(t, FlexTensor) else (t, None)
+    checks.tensor(name, data, dtypes)
+    if data.ndim == 0:
+        raise ValueError(f"{name} must have at least one dimension")
+    if isinstance(t, FlexTensor):
+        checks.tensor(f"{name}.scale", scale, (torch.float32,))
+    return data, scale
+
+
+def _check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in OUTPUT_DTYPES:
+        raise TypeError(f"the output's dtype must be one of {OUTPUT_DTYPES}, but is {dtype}")
+
+
+def _options(
+    activation: str | Activation,
+    layout: Layout,
+    backend: str | None,
+    dtype: torch.dtype,
+    saturate: bool,
+    checksum: bool,
+    out: Tensor | None,
+) -> ops.GatedOptions:
+    check_layout(layout)
+    _check_dtype(dtype)
+    checks.flag("saturate", saturate)
+    checks.flag("checksum", checksum)
+    return ops.GatedOptions(resolve(activation), layout, backend, dtype, bool(saturate), zero_dead_rows=out is None)
+
+
+def _outputs(
+    x: Tensor, width: int, dtype: torch.dtype, out: Tensor | None, checksum: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The output, and the starting values of the actual scale and of the checksum."""
+    if out is None:
+        out = x.new_empty((*x.shape[:-1], width), dtype=dtype)
+    else:
+        checks.tensor("out", out, (dtype,))
+    return out, _least_scale(x), x.new_zeros((), dtype=torch.int32) if checksum else None
+
+
+def _expected_scale(scale: Tensor | float | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """The scale to use, or None if it has to be measured."""
+    if scale is None:
+        return _one(x) if dtype == torch.bfloat16 else None
+    return _as_tensor("expected_scale", scale, x)
+
+
+def _as_tensor(name: str, scale: Any, x: Tensor) -> Tensor:
+    if not isinstance(scale, (int, float)):
+        return scale
+    if not 0 < scale < math.inf:
+        raise ValueError(f"{name} must be positive and finite, but is {scale}")
+    return torch.full((), scale, dtype=torch.float32, device=x.device)
 
 
 def _one(x: Tensor) -> Tensor:
@@ -129,36 +185,3 @@ def _one(x: Tensor) -> Tensor:
 
 def _least_scale(x: Tensor) -> Tensor:
     return x.new_full((), TINY, dtype=torch.float32)
-
-
-def _expected(
-    x: Tensor,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    expected_scale: Tensor | float | None,
-    n_tokens: Tensor | None,
-    out: Tensor | None,
-    backend: str | None,
-) -> Tensor | None:
-    """Check the output options, and return the scale to use, or None if it has to be measured."""
-    checks.output(x, shape, dtype, out, n_tokens)
-    backends.check(backend)
-    scale = checks.given_scale("expected_scale", expected_scale, x)
-    return _one(x) if scale is None and dtype == torch.bfloat16 else scale
-
-
-def _finish(
-    op: Operator,
-    inputs: Tensors,
-    shape: tuple[int, ...],
-    scale: Tensor,
-    n_tokens: Tensor | None,
-    out: Tensor | None,
-    checksum: bool,
-    activation: str | Activation,
-    options: tuple[str | None, str | None, torch.dtype, bool, bool],
-) -> FlexResult:
-    q = scale.new_empty(shape, dtype=options[2]) if out is None else out
-    actual, total = _least_scale(scale), scale.new_zeros((), dtype=torch.int32) if checksum else None
-    op((*inputs, scale, n_tokens, q, actual, total), activation, options)
-    return FlexResult(FlexTensor(q, scale), actual, total)

@@ -10,7 +10,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class FixedDtypes(nn.Module):
-    """`model.half()` or `model.to(torch.bfloat16)` would widen FP8 weights and round scales. Here they only move."""
+    """`model.half()` or `model.to(torch.bfloat16)` would upcast FP8 weights and round scales. Here they only move."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Such casts leave integers alone.

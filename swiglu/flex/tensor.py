@@ -1,19 +1,17 @@
-"""What the flexpoint functions take and return."""
+"""What the flexpoint functions return."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from swiglu.formats import FP8, TINY, FlexTensor, check_scale
-
-__all__ = ["FP8", "TINY", "FlexResult", "FlexTensor", "check_scale"]
+from swiglu.formats import FlexTensor
 
 
 class FlexResult(NamedTuple):
     """
     Attributes:
         output: Its scale is the expected scale that was used.
-        actual_scale: max|y| / MAX + 1e-30, the scale that would just have fitted; +inf if y held a NaN or an inf.
+        actual_scale: amax / MAX + 1e-30, the scale that would just have fitted; +inf if y held a NaN or an inf.
             Where it is finite and above the expected scale, values were clipped.
         checksum: The wrapping int32 sum of the live output's bit patterns, if it was asked for.
     """

@@ -1,6 +1,139 @@
-"""What the back ends' cost models share."""
+"""The model by which a GEMM's tile is chosen, or the GEMM is left to cuBLAS. Nothing is tuned at call time.
+
+`python -m swiglu.bench.tune` times every candidate, and fits its three costs. costs.json holds those of an H100, and
+the environment variable SWIGLU_COSTS names a file to read in its place.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
+
+from swiglu.kernels import plans
+from swiglu.kernels.interface import DownBackward, GateUp, Options, Refusal
+from swiglu.kernels.launcher import sm_count
+
+SHIPPED = Path(__file__).with_name("costs.json")
+STEP_BYTES = 128  # A step along K covers this much of each row.
 
 
-def with_memory(compute: float, weight_bytes: int) -> float:
-    """A smooth maximum of the microseconds to compute and those to read the weights at 3 TB/s."""
-    return (compute**4 + (weight_bytes / 3e6) ** 4) ** 0.25
+class Problem(NamedTuple):
+    gemm: str  # The table of costs that it is looked up in.
+    m: int  # Tokens.
+    n: int  # The accumulator's columns, which for the gate-up GEMM are twice the width.
+    k_bytes: int
+    sm_count: int
+
+
+def gate_up_problem(operands: GateUp) -> Problem:
+    x, y = operands.x, operands.y
+    gemm = "gate_up" if operands.x_scale is None else "gate_up_fp8"
+    return Problem(gemm, x.shape[:-1].numel(), 2 * y.shape[-1], x.shape[-1] * x.element_size(), sm_count(x.device))
+
+
+def down_backward_problem(operands: DownBackward) -> Problem:
+    d_out, (k, n) = operands.d_out, operands.w_down.shape
+    return Problem("down_backward", d_out.shape[:-1].numel(), n, k * d_out.element_size(), sm_count(d_out.device))
+
+
+class Cost(NamedTuple):
+    """Microseconds of an SM's time."""
+
+    step: float  # For each step along K.
+    tile: float  # For each tile besides.
+    once: float  # For the launch, and the last epilogue.
+
+
+class Candidate(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def waves(self, problem: Problem) -> float: ...
+
+
+class Unfused(NamedTuple):
+    """cuBLAS, and then the elementwise kernel. cuBLAS has so many tiles that it is taken to fill every wave."""
+
+    name: str
+
+    def waves(self, problem: Problem) -> float:
+        return problem.m * problem.n / (128 * 128 * problem.sm_count)
+
+
+ONE_GEMM, TWO_GEMMS = Unfused("cuBLAS"), Unfused("cuBLAS, two GEMMs")
+SLOWER = Refusal("cuBLAS and an elementwise kernel are faster")
+
+
+def rival(options: Options, separate_weights: bool = False) -> Unfused | None:
+    """What a fused kernel has to beat, if anything."""
+    return None if not options.only_if_faster else TWO_GEMMS if separate_weights else ONE_GEMM
+
+
+class Table(NamedTuple):
+    bytes_per_us: float  # How fast the weights are read.
+    costs: dict[str, dict[str, Cost]]  # By GEMM, and then by candidate.
+
+
+@functools.cache
+def table() -> Table:
+    path = Path(os.environ.get("SWIGLU_COSTS") or SHIPPED)
+    try:
+        data = json.loads(path.read_bytes())
+        costs = {
+            gemm: {name: Cost(*(float(cost[field]) for field in Cost._fields)) for name, cost in entries.items()}
+            for gemm, entries in data["costs"].items()
+        }
+        return Table(float(data["bytes_per_us"]), costs)
+    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a table of costs from `python -m swiglu.bench.tune`: {error!r}") from error
+
+
+def predict(cost: Cost, waves: float, problem: Problem, bytes_per_us: float) -> float:
+    """Microseconds: a smooth maximum of the time to compute and the time to read the weights."""
+    compute = waves * (cost.step * problem.k_bytes / STEP_BYTES + cost.tile)
+    return cost.once + (compute**4 + (problem.n * problem.k_bytes / bytes_per_us) ** 4) ** 0.25
+
+
+C = TypeVar("C", bound=Candidate)
+_forced: list[str] = []
+
+
+def fastest(problem: Problem, tiles: Sequence[C], rival: Unfused | None) -> C | None:
+    """The tile that is predicted to take least time, or None if `rival` is. One with no costs is the last resort."""
+    candidates: list[Candidate] = [*tiles, *([rival] if rival else [])]
+    bytes_per_us, costs = table().bytes_per_us, table().costs.get(problem.gemm, {})
+
+    def time(candidate: Candidate) -> float:
+        if candidate.name in _forced:
+            return 0
+        if candidate.name not in costs:
+            return float("inf")
+        return predict(costs[candidate.name], candidate.waves(problem), problem, bytes_per_us)
+
+    best = min(candidates, key=time)
+    return next((tile for tile in tiles if tile is best), None)
+
+
+@contextlib.contextmanager
+def forced(candidate: Candidate) -> Iterator[None]:
+    """Plan with this candidate wherever it is one, to measure or to test it."""
+    _forced.append(candidate.name)
+    plans.clear()
+    try:
+        yield
+    finally:
+        _forced.pop()
+        plans.clear()
+
+
+def tile_count(rows: int, columns: int, problem: Problem) -> int:
+    return math.ceil(problem.m / rows) * math.ceil(problem.n / columns)
+
+
+def whole_waves(tiles: int, problem: Problem) -> int:
+    """A last wave with a few tiles in it takes as long as a full one, which is called wave quantisation."""
+    return math.ceil(tiles / problem.sm_count)

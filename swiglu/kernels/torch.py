@@ -1,39 +1,98 @@
-"""The `torch` back end: the reference's formulas, written to the caller's outputs."""
+"""The `torch` backend: the reference's formulas, written to the caller's outputs. Nothing here waits for the device."""
 
-from collections.abc import Callable
+import math
+from functools import partial
 
-from torch import Tensor
+import torch
 
-from swiglu import reference
-from swiglu.activation import Activation
-from swiglu.kernels.torch_flex import flex_gate_up, flex_rows, flex_swiglu
-from swiglu.layout import split, views
-
-__all__ = ["backward", "flex_gate_up", "flex_rows", "flex_swiglu", "forward"]
+from swiglu import formats, reference
+from swiglu.kernels.interface import Activate, ActivateBackward, Backend, Options, Plan, Quantize, QuantizeRows, takes
+from swiglu.operands import unpacked
 
 
-def forward(layout: str | None, activation: Activation) -> Callable[..., None]:
-    def launch(x: Tensor, x_up: Tensor | None, y: Tensor) -> None:
-        y.copy_(reference.product(*views(x, x_up, layout), activation))
+def activate(options: Options, operands: Activate) -> None:
+    gate, up, y = unpacked(operands, options.layout)
+    assert up is not None and options.activation is not None
+    y.copy_(reference.product(gate, up, options.activation))
 
-    return launch
+
+def activate_backward(options: Options, operands: ActivateBackward) -> None:
+    t, activation = unpacked(operands, options.layout), options.activation
+    assert t.up is not None and activation is not None
+    # Everything is computed before anything is written, because an output may be an input.
+    results = []
+    if t.d_gate is not None:
+        results.append((t.d_gate, reference.gate_gradient(t.dy, t.gate, t.up, activation)))
+    if t.d_up is not None:
+        results.append((t.d_up, reference.up_gradient(t.dy, t.gate, t.up, activation)))
+    if t.y is not None:
+        results.append((t.y, reference.product(t.gate, t.up, activation)))
+    for output, value in results:
+        output.copy_(value)
 
 
-def backward(layout: str | None, activation: Activation) -> Callable[..., None]:
-    def launch(
-        dy: Tensor, x: Tensor, x_up: Tensor | None, dx: Tensor | None, dx_up: Tensor | None, y: Tensor | None
-    ) -> None:
-        gate, up = views(x, x_up, layout)
-        d_gate, d_up = split(dx, layout) if layout and dx is not None else (dx, dx_up)
-        # Everything is computed before anything is written, because an output may be an input.
-        results = []
-        if d_gate is not None:
-            results.append((d_gate, reference.gate_gradient(dy, gate, up, activation)))
-        if d_up is not None:
-            results.append((d_up, reference.up_gradient(dy, gate, up, activation)))
-        if y is not None:
-            results.append((y, reference.product(gate, up, activation)))
-        for output, value in results:
-            output.copy_(value)
+def quantize(options: Options, operands: Quantize) -> None:
+    t, rounding = unpacked(operands, options.layout), options.quantization
+    assert rounding is not None
+    if t.gate.numel() == 0:
+        return
 
-    return launch
+    def real(data: torch.Tensor) -> torch.Tensor:
+        return data.float() if t.x_scale is None else formats.FlexTensor(data, t.x_scale).dequantize()
+
+    y = real(t.gate)
+    if options.activation is not None and t.up is not None:
+        y = reference.product(y, real(t.up), options.activation)
+    if t.n_tokens is not None:
+        dead = (torch.arange(y.shape[:-1].numel(), device=y.device) >= t.n_tokens.reshape(())).view(*y.shape[:-1], 1)
+        y = y.masked_fill(dead, 0)
+    if t.y_scale is None and t.y is not None:
+        y = y.to(t.y.dtype).float()  # The scale has to fit what is stored.
+    if t.actual_scale is not None:
+        special = 0 if t.y_scale is None else math.inf
+        t.actual_scale.copy_(formats.scale_of(y.abs().nan_to_num(special, special).amax(), rounding.dtype))
+    if t.y is None:
+        return
+    if t.y_scale is None:
+        rounded = y.to(t.y.dtype)
+    else:
+        rounded = formats.downcast(y * (1 / t.y_scale.reshape(())), t.y.dtype, rounding.saturate)
+    # torch has few ops on FP8, so the rest works on bit patterns.
+    integer = torch.uint8 if t.y.element_size() == 1 else torch.int16
+    bits = rounded.view(integer) if t.n_tokens is None else rounded.view(integer).masked_fill(dead, 0)
+    if t.checksum is not None:
+        t.checksum.copy_((bits.int() & 0xFFFF).sum())
+    if t.n_tokens is not None and not rounding.zero_dead_rows:
+        bits = torch.where(dead, t.y.view(integer), bits)
+    t.y.view(integer).copy_(bits)
+
+
+def quantize_rows(options: Options, operands: QuantizeRows) -> None:
+    x, scale, y, measured_scale = operands
+    assert options.quantization is not None
+    if measured_scale is not None:
+        scale = measured_scale.copy_(formats.row_scales(x, y.dtype, options.quantization.finite_only))
+    assert scale is not None
+    y.copy_(formats.downcast(x.float() * (1 / scale), y.dtype, saturate=True))
+
+
+class TorchBackend(Backend):
+    @staticmethod
+    @takes("gate", "up", "y")
+    def activate(operands: Activate, options: Options) -> Plan[Activate]:
+        return partial(activate, options)
+
+    @staticmethod
+    @takes("dy", "gate", "up", "d_gate", "d_up", "y")
+    def activate_backward(operands: ActivateBackward, options: Options) -> Plan[ActivateBackward]:
+        return partial(activate_backward, options)
+
+    @staticmethod
+    @takes("gate", "up", "x_scale", "y_scale", "n_tokens", "y", "actual_scale", "checksum")
+    def quantize(operands: Quantize, options: Options) -> Plan[Quantize]:
+        return partial(quantize, options)
+
+    @staticmethod
+    @takes("x", "y_scale", "y", "measured_scale")
+    def quantize_rows(operands: QuantizeRows, options: Options) -> Plan[QuantizeRows]:
+        return partial(quantize_rows, options)

@@ -1,1 +1,6 @@
-"""The operators: for each one its computation, its fake-tensor rule and its autograd rule, above all back ends."""
+"""The ops, one to a file, each with its operands, checks, outputs, gradient and FLOPs. They are above all backends.
+
+`routing.py` leads from a public function to its op. `operator.py` is what the ops have in common, and `library.py`
+registers them with torch. `schema.py`, `checks.py` and `sharding.py` hold what follows from an op's operands.
+`gemm.py` has the plain GEMMs, which are torch's, and `gate_up_gemm.py` the fused one, which several ops use.
+"""

@@ -1,102 +1,150 @@
 """`swiglu::down`: the MLP's second autograd node, out = y·Wdᵀ + bd.
 
 It is handed both y and the pre-activations h that y came from, multiplies with y, and saves only h. Its backward
-rebuilds y on the way to h's gradient. As a node of its own, it lets go of h before the gate-up node's products run.
+rebuilds y on the way to h's gradient. As a node of its own, it lets go of h before the gate-up node's GEMMs run.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from swiglu import backends
+from swiglu import torch_internals
 from swiglu.activation import Activation
+from swiglu.kernels import backends, interface
+from swiglu.kernels.interface import ActivateBackward, Launch, Refusal
 from swiglu.layout import rows
-from swiglu.ops.operator import Operator, Run, Tensors, present, scatter
-from swiglu.ops.products import linear_gradients, linear_into, matrix
+from swiglu.operands import Axes
+from swiglu.ops import elementwise, gemm
+from swiglu.ops.elementwise import Options, Swiglu, SwigluBackward
+from swiglu.ops.library import register
+from swiglu.ops.operator import Gradients, Op, Tensors, present, scatter
 
 
-def _allocate(y: Tensor, h: Tensor, h_up: Tensor | None, w_down: Tensor, *_: Any) -> Tensor:
-    return y.new_empty((*y.shape[:-1], w_down.shape[0]))
+class Operands(NamedTuple):
+    y: Annotated[Tensor, Axes("... width")]
+    h: Annotated[Tensor, Axes("... gate")]
+    h_up: Annotated[Tensor | None, Axes("... up")]
+    w_down: Annotated[Tensor, Axes("out width")]
+    b_down: Annotated[Tensor | None, Axes("out")]
 
 
-def _run(y: Tensor, h: Tensor, h_up: Tensor | None, w_down: Tensor, b_down: Tensor | None) -> Tensor:
-    return linear_into(_allocate(y, h, h_up, w_down), y, w_down, b_down)
+@register
+class Down(Op[Operands, Options, Tensor]):
+    name = "down"
+
+    def __init__(self, t: Operands, o: Options) -> None:
+        self.options = o
+
+    def run(self, t: Operands) -> Tensor:
+        return gemm.linear(t.y, t.w_down, t.b_down, out=self.allocate(t, self.options))
+
+    @staticmethod
+    def allocate(t: Operands, o: Options) -> Tensor:
+        return t.y.new_empty((*t.y.shape[:-1], t.w_down.shape[0]))
+
+    @classmethod
+    def in_torch(cls, t: Operands, o: Options) -> Tensor:
+        return F.linear(Swiglu.in_torch(elementwise.Operands(t.h, t.h_up), o), t.w_down, t.b_down)
+
+    @staticmethod
+    def flops(t: Operands, o: Options) -> int:
+        return gemm.flops(t.y, t.w_down)
+
+    @staticmethod
+    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> Tensors:
+        return t.h, t.h_up, t.w_down
+
+    @staticmethod
+    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> Gradients:
+        t, dh, dh_up, y = BackwardOperands(grads[0], *ctx.saved_tensors), None, None, None
+        if wanted.h or wanted.h_up:
+            outputs = DownBackward.call(t, BackwardOptions(*o, want_y=bool(wanted.w_down)))
+            dh, dh_up, y = scatter(outputs, (True, o.layout is None, wanted.w_down))
+        elif wanted.w_down:
+            y = Swiglu.call(elementwise.Operands(t.h, t.h_up), o)
+        # The step's peak of memory is here, so h is freed before the weight gradient is allocated.
+        del t
+        torch_internals.release_saved_tensors(ctx)
+        dw_down, db_down = gemm.wgrad(grads[0], y, wanted.w_down), gemm.bias_gradient(grads[0], wanted.b_down)
+        return {"h": dh, "h_up": dh_up, "w_down": dw_down, "b_down": db_down}
 
 
-def _gradient(ctx: Any, d_out: Tensor) -> Tensors:
-    want_w, want_b = ctx.needs_input_grad[3:5]
-    gradients = list(backward((d_out, *ctx.saved_tensors), ctx.activation, (*ctx.options, want_w)))
-    # Unless the graph is retained, this frees h before the weight gradient is allocated: the step's peak is here.
-    ctx.maybe_clear_saved_tensors()
-    y = gradients.pop() if want_w else None
-    dh, dh_up = (*gradients, None)[:2]
-    return None, dh, dh_up, *linear_gradients(d_out, y, want_w, want_b)
+def plan_down_backward(t: interface.DownBackward, o: Options) -> Launch[interface.DownBackward]:
+    """A backend's fused kernel, or else two steps. The gradients may take the place of gate and up."""
+    options = interface.Options(o.activation, o.layout, only_if_faster=o.backend is None)
+    fused = backends.offer(o.backend, t.gate, lambda backend: backend.down_backward(t, options))
+    return Unfused(t, o) if isinstance(fused, Refusal) else fused
 
 
-forward = Operator(
-    "down",
-    tensors="Tensor y, Tensor h, Tensor? h_up, Tensor w_down, Tensor? b_down",
-    options="str? layout, str? backend",
-    returns="Tensor",
-    prepare=lambda *args: _run,
-    allocate=_allocate,
-    save=lambda ctx, tensors, output: ctx.save_for_backward(*tensors[1:4]),
-    gradient=_gradient,
-    per_token=3,
-)
+class Unfused:
+    """cuBLAS, and then the elementwise kernel."""
+
+    def __init__(self, t: interface.DownBackward, o: Options) -> None:
+        self.activate_backward = elementwise.plan_activate_backward(self._activate_operands(t), o)
+
+    def __call__(self, t: interface.DownBackward) -> None:
+        operands = self._activate_operands(t)
+        torch.mm(gemm.matrix(t.d_out), gemm.matrix(t.w_down), out=rows(operands.dy))
+        self.activate_backward(operands)
+
+    @staticmethod
+    def _activate_operands(t: interface.DownBackward) -> ActivateBackward:
+        dy = _new_y(t.gate, t.w_down) if t.y is None else t.y  # Each element of y will take the place of its gradient.
+        return ActivateBackward(dy, t.gate, t.up, t.d_gate, t.d_up, t.y)
 
 
 def _new_y(h: Tensor, w_down: Tensor) -> Tensor:
     return h.new_empty((*h.shape[:-1], w_down.shape[1]))
 
 
-def _allocate_backward(d_out: Tensor, h: Tensor, h_up: Tensor | None, w_down: Tensor, *options: Any) -> list[Tensor]:
-    """h's gradient, then y if the last option wants it."""
-    dh = [t.new_empty(t.shape) for t in present(h, h_up)]
-    return [*dh, _new_y(h, w_down)] if options[-1] else dh
+class BackwardOperands(NamedTuple):
+    d_out: Annotated[Tensor, Axes("... out")]
+    h: Annotated[Tensor, Axes("... gate")]
+    h_up: Annotated[Tensor | None, Axes("... up")]
+    w_down: Annotated[Tensor, Axes("out width")]
 
 
-def backward_launcher(like: Tensor, activation: Activation, layout: str | None, backend: str | None) -> Run:
-    """A launcher that writes the last three of `(d_out, w_down, h, h_up, dh, dh_up, y)`. dh may be h, and y None."""
-    elementwise = backends.load(backend, like).backward(layout, activation)
-    fused = backends.first_willing("down_backward", backend, like, layout, activation, backend is None)
-
-    def launch(d_out: Tensor, w_down: Tensor, h: Tensor, h_up: Any, dh: Tensor, dh_up: Any, y: Tensor | None) -> None:
-        if not fused(d_out, w_down, h, h_up, dh, dh_up, y):
-            dy = _new_y(h, w_down) if y is None else y  # each element of y will take the place of its gradient
-            torch.mm(matrix(d_out), matrix(w_down), out=rows(dy))
-            elementwise(dy, h, h_up, dh, dh_up, y)
-
-    return launch
+class BackwardOptions(NamedTuple):
+    activation: Activation
+    layout: str | None
+    backend: str | None
+    want_y: bool
 
 
-def _prepare_backward(
-    d_out: Tensor,
-    h: Tensor,
-    h_up: Tensor | None,
-    w_down: Tensor,
-    activation: Activation,
-    layout: str | None,
-    backend: str | None,
-    want_y: bool,
-) -> Run:
-    launch = backward_launcher(h, activation, layout, backend)
+@register
+class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
+    """Returns h's gradient, and then y if that is wanted."""
 
-    def run(d_out: Tensor, h: Tensor, h_up: Tensor | None, w_down: Tensor) -> list[Tensor]:
-        outputs = _allocate_backward(d_out, h, h_up, w_down, want_y)
-        launch(d_out.contiguous(), w_down, h, h_up, *scatter(outputs, (True, layout is None, want_y)))
-        return outputs
+    name = "down_backward"
 
-    return run
+    def __init__(self, t: BackwardOperands, o: BackwardOptions) -> None:
+        self.options = o
+        self.gemm = plan_down_backward(self._kernel_operands(t), Options(o.activation, o.layout, o.backend))
 
+    def run(self, t: BackwardOperands) -> list[Tensor]:
+        self.gemm(operands := self._kernel_operands(t))
+        return present(operands.d_gate, operands.d_up, operands.y)
 
-backward = Operator(
-    "down_backward",
-    tensors="Tensor d_out, Tensor h, Tensor? h_up, Tensor w_down",
-    options="str? layout, str? backend, bool want_y",
-    returns="Tensor[]",
-    prepare=_prepare_backward,
-    allocate=_allocate_backward,
-    per_token=3,
-)
+    def _kernel_operands(self, t: BackwardOperands) -> interface.DownBackward:
+        dh, *rest = self.allocate(t, self.options)
+        dh_up, y = scatter(rest, (t.h_up is not None, self.options.want_y))
+        return interface.DownBackward(t.d_out.contiguous(), t.w_down, t.h, t.h_up, dh, dh_up, y)
+
+    @staticmethod
+    def allocate(t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
+        dh = [h.new_empty(h.shape) for h in present(t.h, t.h_up)]
+        return [*dh, _new_y(t.h, t.w_down)] if o.want_y else dh
+
+    @classmethod
+    def in_torch(cls, t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
+        options = Options(o.activation, o.layout, o.backend)
+        operands = elementwise.BackwardOperands(t.d_out @ t.w_down, t.h, t.h_up)
+        dh = SwigluBackward.in_torch(operands, elementwise.BackwardOptions(*options, want_x=True, want_up=True))
+        return [*dh, Swiglu.in_torch(elementwise.Operands(t.h, t.h_up), options)] if o.want_y else dh
+
+    @staticmethod
+    def flops(t: BackwardOperands, o: BackwardOptions) -> int:
+        return gemm.flops(t.d_out, t.w_down)

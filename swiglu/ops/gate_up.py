@@ -1,112 +1,142 @@
 """`swiglu::gate_up`: y = act(x·Wgᵀ + bg) · (x·Wuᵀ + bu).
 
 The pre-activations are called h. They are packed, or separate, exactly as the weights are, so that each of the
-backward's products pairs one h with one weight where it lies.
+backward's GEMMs pairs one h with one weight where it lies.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from swiglu import backends
 from swiglu.activation import Activation
+from swiglu.kernels import backends, interface
 from swiglu.layout import rows
-from swiglu.ops import elementwise
-from swiglu.ops.operator import Operator, Run, Tensors, allocator, present, scatter
-from swiglu.ops.products import add_product, linear_gradients, linear_into
+from swiglu.operands import Axes
+from swiglu.ops import checks, elementwise, gemm
+from swiglu.ops.elementwise import Swiglu
+from swiglu.ops.gate_up_gemm import plan_gate_up
+from swiglu.ops.library import register
+from swiglu.ops.operator import Allocator, Gradients, Op, Tensors, needs_grad, present
 
-# What becomes of h: never written, returned and saved for this op's backward, or returned for the next op to save.
+# h is never written, or is returned and saved for this op's backward, or is returned for the next op to save.
 DROP, SAVE, PASS_ON = "drop", "save", "pass_on"
 
 
-def _shapes(x: Tensor, w: Tensor, layout: str | None) -> tuple[tuple[int, ...], ...]:
-    """The shapes of y and of one h."""
-    return (*x.shape[:-1], w.shape[0] if layout is None else w.shape[0] // 2), (*x.shape[:-1], w.shape[0])
+class Operands(NamedTuple):
+    x: Annotated[Tensor, Axes("... hidden")]
+    w: Annotated[Tensor, Axes("gate hidden")]
+    w_up: Annotated[Tensor | None, Axes("up hidden")] = None
+    b: Annotated[Tensor | None, Axes("gate")] = None
+    b_up: Annotated[Tensor | None, Axes("up")] = None
 
 
-def _allocate(
-    x: Tensor, w: Tensor, w_up: Any, b: Any, b_up: Any, activation: Any, layout: str | None, backend: Any, keep: str
-) -> list[Tensor]:
-    y_shape, h_shape = _shapes(x, w, layout)
-    return [x.new_empty(y_shape), *(x.new_empty(h_shape) for _ in present(w, w_up) if keep != DROP)]
+class Options(NamedTuple):
+    activation: Activation
+    layout: str | None
+    backend: str | None
+    keep: str = DROP
+
+    @property
+    def common(self) -> elementwise.Options:
+        return elementwise.Options(self.activation, self.layout, self.backend)
 
 
-def prepare(
-    x: Tensor,
-    w: Tensor,
-    w_up: Tensor | None,
-    b: Tensor | None,
-    b_up: Tensor | None,
-    activation: Activation,
-    layout: str | None,
-    backend: str | None,
-    keep: str,
-) -> Run:
-    y_shape, h_shape = _shapes(x, w, layout)
-    new_y = allocator(lambda x: x.new_empty(y_shape), x)
-    activate = backends.load(backend, x).forward(layout, activation)
-    # Left to choose, a back end declines the shapes at which a later one is faster, or cuBLAS and `activate` are.
-    fused = backends.first_willing("gate_up", backend, x, layout, activation, backend is None)
-    contiguous = x.is_contiguous()
-
-    def new_h(x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x.new_empty(h_shape), None if layout else x.new_empty(h_shape)
-
-    def run(x: Tensor, w: Tensor, w_up: Any, b: Tensor | None, b_up: Tensor | None) -> list[Tensor]:
-        y = new_y(x)
-        h, h_up = (None, None) if keep == DROP else new_h(x)
-        x = x if contiguous else rows(x)  # a copy, if the leading dimensions cannot be merged
-        if not fused(x, w, w_up, b, b_up, y, h, h_up):
-            if h is None:
-                h, h_up = new_h(x)
-            linear_into(h, x, w, b)
-            if h_up is not None:
-                linear_into(h_up, x, w_up, b_up)
-            activate(h, h_up, y)
-        return [y] if keep == DROP else present(y, h, h_up)
-
-    return run
+def width(w: Tensor, layout: str | None) -> int:
+    return w.shape[0] // 2 if layout else w.shape[0]
 
 
-def _save(ctx: Any, tensors: Tensors, outputs: list[Tensor]) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, *(outputs[1:] if ctx.options[-1] == SAVE else ()))
+@register
+class GateUp(Op[Operands, Options, list[Tensor]]):
+    """Returns y, and then h unless that is dropped."""
+
+    name = "gate_up"
+    result = Axes("... width")
+    saves_only_inputs = False
+
+    def __init__(self, t: Operands, o: Options) -> None:
+        outputs = self.allocate(t, o)
+        self.new_outputs, self.contiguous = [Allocator(output) for output in outputs], t.x.is_contiguous()
+        self.gemm = plan_gate_up(self._kernel_operands(t, *outputs), o.common)
+
+    def run(self, t: Operands) -> list[Tensor]:
+        outputs = [new(t.x) for new in self.new_outputs]
+        self.gemm(self._kernel_operands(t, *outputs))
+        return outputs
+
+    def _kernel_operands(
+        self, t: Operands, y: Tensor, h: Tensor | None = None, h_up: Tensor | None = None
+    ) -> interface.GateUp:
+        x = t.x if self.contiguous else rows(t.x)  # This is a copy if the leading dimensions cannot be merged.
+        return interface.GateUp(x=x, w_gate=t.w, w_up=t.w_up, b_gate=t.b, b_up=t.b_up, y=y, h_gate=h, h_up=h_up)
+
+    @classmethod
+    def apply(cls, t: Operands, o: Options) -> Tensor:
+        return cls.call(t, Options(o.activation, o.layout, o.backend, SAVE) if needs_grad(t) else o)[0]
+
+    @classmethod
+    def check(cls, t: Operands, o: Options) -> None:
+        checks.operands(cls.schema.fields, t, o.layout)
+        backends.check(o.backend)
+
+    @staticmethod
+    def allocate(t: Operands, o: Options) -> list[Tensor]:
+        h = [] if o.keep == DROP else [t.x.new_empty((*t.x.shape[:-1], w.shape[0])) for w in present(t.w, t.w_up)]
+        return [t.x.new_empty((*t.x.shape[:-1], width(t.w, o.layout))), *h]
+
+    @classmethod
+    def in_torch(cls, t: Operands, o: Options) -> list[Tensor]:
+        h = pre_activations(t)
+        y = Swiglu.in_torch(h, o.common)
+        return [y] if o.keep == DROP else present(y, *h)
+
+    @staticmethod
+    def flops(t: Operands, o: Options) -> int:
+        return gemm.flops(t.x, t.w, t.w_up)
+
+    @staticmethod
+    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> Tensors:
+        # h is dropped if the call could not tell that gradients would follow: under vmap, or in an exported graph.
+        if o.keep == DROP:
+            return t
+        x = t.x if wanted.w or wanted.w_up else None  # Only wgrad reads x, and only dgrad the weights.
+        w, w_up = (t.w, t.w_up) if wanted.x else (None, None)
+        return x, w, w_up, None, None, *(outputs[1:] if o.keep == SAVE else ())
+
+    @staticmethod
+    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> Gradients:
+        saved, (dy, dh, dh_up) = ctx.saved_tensors, (*grads, None, None)[:3]
+        t, saved_h = Operands(*saved[: len(wanted)]), saved[len(wanted) :]
+        if dy is not None:
+            if o.keep == PASS_ON:
+                raise RuntimeError("with keep='pass_on', the gradient has to arrive through the pre-activations")
+            h = elementwise.Operands(*saved_h) if saved_h else pre_activations(t)
+            want_h = wanted.x or wanted.w or wanted.b
+            want_h_up = o.layout is None and (wanted.x or wanted.w_up or wanted.b_up)
+            through_y = elementwise.through_activation(dy, h, o.common, want_h, want_h_up)
+            dh, dh_up = _add(dh, through_y[0]), _add(dh_up, through_y[1])
+        return linear_gradients(dh, dh_up, t, wanted)
 
 
-def _gradient(ctx: Any, dy: Tensor | None, dh: Tensor | None = None, dh_up: Tensor | None = None) -> Tensors:
-    x, w, w_up, b, b_up, *h = ctx.saved_tensors
-    want_x, want_w, want_w_up, want_b, want_b_up = ctx.needs_input_grad[:5]
-    if dy is not None:
-        layout, backend, _ = ctx.options
-        # h is missing when the call could not tell that gradients would follow: under vmap, or in an exported graph.
-        h = h or [F.linear(x, weight, bias) for weight, bias in zip(present(w, w_up), (b, b_up), strict=False)]
-        wanted = want_x or want_w or want_b, layout is None and (want_x or want_w_up or want_b_up)
-        operands = (dy, h[0], h[1] if layout is None else None)
-        through_y = scatter(elementwise.backward(operands, ctx.activation, (layout, backend, *wanted)), wanted)
-        dh, dh_up = _add(dh, through_y[0]), _add(dh_up, through_y[1])
+def pre_activations(t: Operands) -> elementwise.Operands:
+    return elementwise.Operands(F.linear(t.x, t.w, t.b), None if t.w_up is None else F.linear(t.x, t.w_up, t.b_up))
+
+
+def linear_gradients(dh: Tensor | None, dh_up: Tensor | None, t: Operands, wanted: Operands) -> Gradients:
+    """The wanted gradients, given those of the pre-activations."""
     dx = None
-    if want_x:
-        for d, weight in ((dh, w), (dh_up, w_up)):
-            if d is not None:
-                dx = add_product(dx, d, weight)
-    dw, db = linear_gradients(dh, x, want_w, want_b)
-    dw_up, db_up = linear_gradients(dh_up, x, want_w_up, want_b_up)
-    return None if dx is None else dx.view(x.shape), dw, dw_up, db, db_up
+    for d, w in ((dh, t.w), (dh_up, t.w_up)):
+        if wanted.x and d is not None and w is not None:
+            dx, shape = gemm.add_dgrad(dx, d, w), (*d.shape[:-1], w.shape[1])
+    return {
+        "x": None if dx is None else dx.view(shape),
+        "w": gemm.wgrad(dh, t.x, wanted.w),
+        "w_up": gemm.wgrad(dh_up, t.x, wanted.w_up),
+        "b": gemm.bias_gradient(dh, wanted.b),
+        "b_up": gemm.bias_gradient(dh_up, wanted.b_up),
+    }
 
 
 def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a + b
-
-
-forward = Operator(
-    "gate_up",
-    tensors="Tensor x, Tensor w, Tensor? w_up, Tensor? b, Tensor? b_up",
-    options="str? layout, str? backend, str keep",
-    returns="Tensor[]",
-    prepare=prepare,
-    allocate=_allocate,
-    save=_save,
-    gradient=_gradient,
-    per_token=1,
-)

@@ -1,32 +1,51 @@
 """`swiglu::mlp_recompute`: the whole MLP, saving only its inputs and never holding all of the pre-activations.
 
 Forward works through chunks of tokens. Backward works through chunks of the intermediate width instead: a chunk's rows
-of each weight gradient are then one complete product over all tokens, rounded once, and the only sum across chunks is
-the input's gradient, which is kept in float32.
+of each weight gradient are then one complete GEMM over all tokens, rounded once, and the only sum across chunks is the
+input's gradient, which is kept in float32.
 
-Each chunk's rows of the two weights are copied side by side, so that one product adds to that float32 sum and not two.
+Each chunk's rows of the two weights are copied side by side, so that one GEMM adds to that float32 sum and not two.
 On an H100 the copies cost less than they save: the step is 2 to 5% faster.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from swiglu import backends
 from swiglu.activation import Activation
+from swiglu.kernels import backends, interface
+from swiglu.kernels.interface import Activate, Launch
 from swiglu.layout import rows, split
-from swiglu.ops import down, gate_up
-from swiglu.ops.operator import Operator, Run, Tensors, present, scatter
-from swiglu.ops.products import add_product_unrounded, linear_into, matrix
+from swiglu.operands import Axes, by_name, unpacked
+from swiglu.ops import checks, down, elementwise, gate_up, gemm
+from swiglu.ops.elementwise import Options
+from swiglu.ops.gate_up import GateUp
+from swiglu.ops.library import register
+from swiglu.ops.operator import Gradients, Op, Tensors, present
 
-# Backward takes this many columns at a time, whatever the token count, since the copies of the weights count too.
-# Thinner chunks would make the products wait for memory.
-COLUMNS = 2048
+# Backward takes this many columns at a time. Thinner chunks would make the GEMMs wait for memory.
+MIN_COLUMNS, MAX_COLUMNS = 1024, 2048
 # Forward takes as many tokens as make a y of 32 MiB in 16 bits, and likewise no fewer than MIN_TOKENS.
 ELEMENTS = 2**24
 MIN_TOKENS = 2048
 TILE = 256
+
+
+class Operands(NamedTuple):
+    x: Annotated[Tensor, Axes("... hidden")]
+    w: Annotated[Tensor, Axes("gate hidden")]
+    w_up: Annotated[Tensor | None, Axes("up hidden")]
+    b: Annotated[Tensor | None, Axes("gate")]
+    b_up: Annotated[Tensor | None, Axes("up")]
+    w_down: Annotated[Tensor, Axes("out width")]
+    b_down: Annotated[Tensor | None, Axes("out")]
+
+
+def _first_half(t: "Operands | BackwardOperands", x: Tensor) -> gate_up.Operands:
+    return gate_up.Operands(x, t.w, t.w_up, t.b, t.b_up)
 
 
 def _chunks(size: int, most: int) -> list[slice]:
@@ -37,118 +56,160 @@ def _chunks(size: int, most: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
 
 
-def _allocate(x: Tensor, w: Tensor, w_up: Any, b: Any, b_up: Any, w_down: Tensor, *_: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], w_down.shape[0]))
+def chunk_columns(tokens: int, hidden: int, width: int) -> int:
+    """How many columns backward can take at a time in a third of the working memory of an unfused MLP.
+
+    That one's peak holds gate, up, y and dy, less the gradients that are still to come. Ours holds the second half of
+    a float32 dx, and a chunk of h, of y and of the two weights. Both are counted in 16-bit elements. At few tokens the
+    weights' gradients outweigh either, and no chunk is thin enough, so the fastest is taken.
+    """
+    budget = (4 * tokens * width - 2 * hidden * width - tokens * hidden) // 3
+    columns = (budget - tokens * hidden) // max(3 * tokens + 2 * hidden, 1)
+    return columns if MIN_COLUMNS <= columns < MAX_COLUMNS else MAX_COLUMNS
 
 
-def _prepare(
-    x: Tensor,
-    w: Tensor,
-    w_up: Tensor | None,
-    b: Tensor | None,
-    b_up: Tensor | None,
-    w_down: Tensor,
-    b_down: Tensor | None,
-    activation: Activation,
-    layout: str | None,
-    backend: str | None,
-) -> Run:
-    chunks = [
-        (tokens, gate_up.prepare(rows(x)[tokens], w, w_up, b, b_up, activation, layout, backend, gate_up.DROP))
-        for tokens in _chunks(x.shape[:-1].numel(), max(MIN_TOKENS, ELEMENTS // max(w_down.shape[1], 1)))
-    ]
+@register
+class Recompute(Op[Operands, Options, Tensor]):
+    name = "mlp_recompute"
+    result = Axes("... out")
 
-    def run(x: Tensor, w: Tensor, w_up: Any, b: Any, b_up: Any, w_down: Tensor, b_down: Tensor | None) -> Tensor:
-        out, x = _allocate(x, w, w_up, b, b_up, w_down), rows(x)
-        for tokens, first in chunks:
-            linear_into(rows(out)[tokens], first(x[tokens], w, w_up, b, b_up)[0], w_down, b_down)
+    def __init__(self, t: Operands, o: Options) -> None:
+        x, self.options = rows(t.x), o
+        chunks = _chunks(len(x), max(MIN_TOKENS, ELEMENTS // max(t.w_down.shape[1], 1)))
+        self.chunks = [(tokens, GateUp(_first_half(t, x[tokens]), gate_up.Options(*o))) for tokens in chunks]
+
+    def run(self, t: Operands) -> Tensor:
+        out, x = self.allocate(t, self.options), rows(t.x)
+        for tokens, first_half in self.chunks:
+            gemm.linear(first_half.run(_first_half(t, x[tokens]))[0], t.w_down, t.b_down, out=rows(out)[tokens])
         return out
 
-    return run
+    @classmethod
+    def check(cls, t: Operands, o: Options) -> None:
+        checks.operands(cls.schema.fields, t, o.layout)
+        backends.check(o.backend)
+
+    @staticmethod
+    def allocate(t: Operands, o: Options) -> Tensor:
+        return t.x.new_empty((*t.x.shape[:-1], t.w_down.shape[0]))
+
+    @classmethod
+    def in_torch(cls, t: Operands, o: Options) -> Tensor:
+        return F.linear(GateUp.in_torch(_first_half(t, t.x), gate_up.Options(*o))[0], t.w_down, t.b_down)
+
+    @staticmethod
+    def flops(t: Operands, o: Options) -> int:
+        return gemm.flops(t.x, t.w, t.w_up, t.w_down)
+
+    @staticmethod
+    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> Tensors:
+        return t.x, t.w, t.w_up, t.b, t.b_up, t.w_down
+
+    @staticmethod
+    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> Gradients:
+        gradients = {"b_down": gemm.bias_gradient(grads[0], wanted.b_down)}
+        if names := tuple([name for name in BackwardOperands._fields[1:] if getattr(wanted, name)]):
+            others = RecomputeBackward.call(BackwardOperands(grads[0], *ctx.saved_tensors), BackwardOptions(*o, names))
+            gradients.update(zip(names, others, strict=True))
+        return gradients
 
 
-def _gradient(ctx: Any, d_out: Tensor) -> Tensors:
-    *wanted, want_b_down = ctx.needs_input_grad[:7]
-    gradients = backward((d_out, *ctx.saved_tensors), ctx.activation, (*ctx.options, *wanted)) if any(wanted) else []
-    return *scatter(gradients, wanted), rows(d_out).sum(0) if want_b_down else None
+class BackwardOperands(NamedTuple):
+    d_out: Annotated[Tensor, Axes("... out")]
+    x: Annotated[Tensor, Axes("... hidden")]
+    w: Annotated[Tensor, Axes("gate hidden")]
+    w_up: Annotated[Tensor | None, Axes("up hidden")]
+    b: Annotated[Tensor | None, Axes("gate")]
+    b_up: Annotated[Tensor | None, Axes("up")]
+    w_down: Annotated[Tensor, Axes("out width")]
 
 
-_INPUTS = "Tensor x, Tensor w, Tensor? w_up, Tensor? b, Tensor? b_up, Tensor w_down"
+class BackwardOptions(NamedTuple):
+    activation: Activation
+    layout: str | None
+    backend: str | None
+    wanted: tuple[str, ...]  # The op returns the gradients of the operands with these names.
 
-forward = Operator(
-    "mlp_recompute",
-    tensors=f"{_INPUTS}, Tensor? b_down",
-    options="str? layout, str? backend",
-    returns="Tensor",
-    prepare=_prepare,
-    allocate=_allocate,
-    save=lambda ctx, tensors, output: ctx.save_for_backward(*tensors[:6]),
-    gradient=_gradient,
-    per_token=1,
-)
+    @property
+    def needs_dh(self) -> bool:
+        return self.wanted != ("w_down",)
 
 
-def _allocate_backward(d_out: Tensor, *args: Any) -> list[Tensor]:
-    inputs, wanted = args[:6], args[-6:]
-    return [t.new_empty(t.shape) for t, want in zip(inputs, wanted, strict=True) if want]
+@register
+class RecomputeBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
+    name = "mlp_recompute_backward"
+    outputs_are_per_token = False
 
-
-def _prepare_backward(d_out: Tensor, x: Tensor, *args: Any) -> Run:
-    *_, w_down, activation, layout, backend = args[:-6]
-    want_x, *wanted = args[-6:]
-    chunks = [
-        (
-            columns,
-            backends.load(backend, x).forward("gate_up", activation),
-            down.backward_launcher(x, activation, "gate_up", backend),
-        )
-        for columns in _chunks(w_down.shape[1], COLUMNS)
-    ]
-
-    def sides(t: Tensor | None, t_up: Tensor | None, columns: slice) -> list[Any]:
-        """The gate's and the up's part of a chunk, in a weight, a bias or their gradients."""
-        pair = split(t, layout, 0) if layout and t is not None else (t, t_up)
-        return [None if side is None else side[columns] for side in pair]
-
-    def run(d_out: Tensor, x: Tensor, w: Tensor, w_up: Any, b: Any, b_up: Any, w_down: Tensor) -> list[Tensor]:
-        gradients = _allocate_backward(d_out, x, w, w_up, b, b_up, w_down, False, *wanted)
-        dw, dw_up, db, db_up, dw_down = scatter(gradients, wanted)
-        shape, x, d_out, dx = x.shape, matrix(x), matrix(d_out.contiguous()), None
-        for columns, forward, backward in chunks:
-            weights, width = torch.cat(sides(w, w_up, columns)), columns.stop - columns.start
-            h = linear_into(x.new_empty((len(x), 2 * width)), x, weights, _stacked(sides(b, b_up, columns)))
-            y = None if dw_down is None else x.new_empty((len(x), width))
-            if want_x or any(wanted[:4]):
-                backward(d_out, w_down[:, columns], h, None, h, None, y)  # h is our own, and becomes its gradient
+    def __init__(self, t: BackwardOperands, o: BackwardOptions) -> None:
+        self.options, (tokens, hidden), width = o, rows(t.x).shape, t.w_down.shape[1]
+        self.chunks: list[tuple[slice, Launch[Any]]] = []
+        d_out, stacked = gemm.matrix(t.d_out.contiguous()), Options(o.activation, "gate_up", o.backend)
+        for columns in _chunks(width, chunk_columns(tokens, hidden, width)):
+            operands = self._kernel_operands(d_out, t.w_down[:, columns])
+            if isinstance(operands, Activate):
+                self.chunks.append((columns, elementwise.plan_activate(operands, stacked)))
             else:
-                forward(h, None, y)
-            if dw_down is not None and y is not None:
-                torch.mm(d_out.T, y, out=dw_down[:, columns])
-            del y
-            for i, d_weight, d_bias in zip((0, 1), sides(dw, dw_up, columns), sides(db, db_up, columns), strict=True):
-                if d_weight is not None:
-                    torch.mm(split(h, "gate_up")[i].T, x, out=d_weight)
-                if d_bias is not None:
-                    torch.sum(split(h, "gate_up")[i], 0, out=d_bias)
-            if want_x:
-                dx = add_product_unrounded(dx, h, weights)
-            del h, weights  # before the next chunk's are made
-        return present(None if dx is None else dx.to(x.dtype).view(shape), *gradients)
+                self.chunks.append((columns, down.plan_down_backward(operands, stacked)))
+            del operands
 
-    return run
+    def _kernel_operands(self, d_out: Tensor, w_down: Tensor) -> interface.DownBackward | Activate:
+        """A chunk's h, and its y if that is needed. The kernel writes h's gradient over h."""
+        h, y_shape = d_out.new_empty((len(d_out), 2 * w_down.shape[1])), (len(d_out), w_down.shape[1])
+        if not self.options.needs_dh:
+            return Activate(h, None, h.new_empty(y_shape))
+        y = h.new_empty(y_shape) if "w_down" in self.options.wanted else None
+        return interface.DownBackward(d_out, w_down, gate=h, up=None, d_gate=h, d_up=None, y=y)
+
+    def run(self, t: BackwardOperands) -> list[Tensor]:
+        o, x, d_out, dx = self.options, gemm.matrix(t.x), gemm.matrix(t.d_out.contiguous()), None
+        gradients = {name: _new_like(getattr(t, name)) for name in o.wanted if name != "x"}
+        views, d = unpacked(t, o.layout), unpacked(by_name(BackwardOperands, gradients.get), o.layout)
+        for columns, activation in self.chunks:
+            weights = torch.cat([w[columns] for w in present(views.w, views.w_up)])
+            operands = self._kernel_operands(d_out, t.w_down[:, columns])
+            h = gemm.linear(x, weights, _stacked(views.b, views.b_up, columns), out=operands.gate)
+            activation(operands)
+            if "w_down" in gradients and operands.y is not None:
+                torch.mm(d_out.T, operands.y, out=d.w_down[:, columns])
+            del operands
+            for side, (dw, db) in enumerate([(d.w, d.b), (d.w_up, d.b_up)]):
+                if dw is not None:
+                    torch.mm(split(h, "gate_up")[side].T, x, out=dw[columns])
+                if db is not None:
+                    torch.sum(split(h, "gate_up")[side], 0, out=db[columns])
+            if "x" in o.wanted:
+                dx = gemm.add_dgrad_unrounded(dx, h, weights)
+            del h, weights  # They go before the next chunk's are made.
+        if dx is not None:
+            gradients["x"] = dx.to(x.dtype).view(t.x.shape)
+        return [gradients[name] for name in o.wanted]
+
+    @staticmethod
+    def allocate(t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
+        return [_new_like(getattr(t, name)) for name in o.wanted]
+
+    @classmethod
+    def in_torch(cls, t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
+        first_half = _first_half(t, t.x)
+        operands = down.BackwardOperands(t.d_out, *gate_up.pre_activations(first_half), t.w_down)
+        *dh, y = down.DownBackward.in_torch(operands, down.BackwardOptions(o.activation, o.layout, None, want_y=True))
+        wanted = by_name(gate_up.Operands, lambda name: name in o.wanted)
+        gradients = gate_up.linear_gradients(dh[0], None if o.layout else dh[1], first_half, wanted)
+        gradients["w_down"] = gemm.wgrad(t.d_out, y, "w_down" in o.wanted)
+        return present(*[gradients[name] for name in o.wanted])
+
+    @staticmethod
+    def flops(t: BackwardOperands, o: BackwardOptions) -> int:
+        again, dy = gemm.flops(t.x, t.w, t.w_up), gemm.flops(t.x, t.w_down) * o.needs_dh
+        wgrads = gemm.flops(t.x, *[getattr(t, name) for name in ("w", "w_up", "w_down") if name in o.wanted])
+        return again + dy + wgrads + again * ("x" in o.wanted)
 
 
-def _stacked(biases: list[Any]) -> Tensor | None:
-    given = present(*biases)
-    return torch.cat([torch.zeros_like(given[0]) if b is None else b for b in biases]) if given else None
+def _new_like(t: Tensor) -> Tensor:
+    return t.new_empty(t.shape)
 
 
-backward = Operator(
-    "mlp_recompute_backward",
-    tensors=f"Tensor d_out, {_INPUTS}",
-    options="str? layout, str? backend, "
-    + ", ".join(f"bool want_{name}" for name in ("x", "w", "w_up", "b", "b_up", "w_down")),
-    returns="Tensor[]",
-    prepare=_prepare_backward,
-    allocate=_allocate_backward,
-)
+def _stacked(b_gate: Tensor | None, b_up: Tensor | None, columns: slice) -> Tensor | None:
+    if not (given := present(b_gate, b_up)):
+        return None
+    return torch.cat([torch.zeros_like(given[0][columns]) if b is None else b[columns] for b in (b_gate, b_up)])

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from swiglu import backends, recognise
+from swiglu import recognise
+from swiglu.kernels import backends
+from swiglu.modules import is_linear_stock
 from swiglu.nn import GatedMLP
 from swiglu.patching import fp8 as fp8_weights
 from swiglu.patching.base import Patched, Settings, log_state, runs_own_forward
 from swiglu.patching.experts import IMPLEMENTATIONS, PatchedExperts
-from swiglu.patching.mlp import LINEAR_CODE, PatchedMLP, code_of, stands_for
+from swiglu.patching.mlp import PatchedMLP, code_of, stands_for
 from swiglu.patching.report import Report
 from swiglu.patching.transaction import Transaction, all_or_nothing
 
@@ -98,7 +100,7 @@ def _patch_mlp(mlp: Any, recompute: bool, backend: str | None, use_kernels: bool
         raise ValueError("it is fused already, and has options of its own")
     if not runs_own_forward(mlp):
         raise ValueError("its forward was replaced, as Liger's patch does")
-    if not recognise.unchanged(LINEAR_CODE):
+    if not is_linear_stock():
         raise ValueError("nn.Linear's forward was replaced, and a fused kernel would not call it")
     layout, act_fn, activation = recognise.read(mlp)
     layer = getattr(mlp, act_fn)

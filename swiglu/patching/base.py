@@ -12,7 +12,7 @@ from torch import nn
 
 from swiglu.activation import Activation
 from swiglu.layout import Layout
-from swiglu.nn import has_own_forward
+from swiglu.modules import has_own_forward
 from swiglu.patching.transaction import Transaction
 from swiglu.recognise import Methods
 

@@ -9,21 +9,20 @@ from torch import Tensor, nn
 from swiglu import recognise
 from swiglu.checkpointing import as_in_forward
 from swiglu.functional import mlp_fp8
-from swiglu.nn import gated_mlp, is_hooked
+from swiglu.modules import linear_parameters
+from swiglu.nn import gated_mlp
 from swiglu.patching import migration
 from swiglu.patching.base import Patched, Settings, runs_own_forward
-from swiglu.recognise import linear_parameters
+from swiglu.torch_internals import is_hooked, weight_and_bias
 from swiglu.weights import FP8Weight, QuantizedWeight
 
 # A call runs the class's own `forward`, or `gated_mlp`, which fuses what it can, or `mlp_fp8`.
 ORIGINAL, FUSED, FP8 = "original", "fused", "fp8"
 
-LINEAR_CODE = recognise.methods(nn.Linear, "forward")
-
 
 def code_of(mlp: nn.Module, act_fn: nn.Module) -> recognise.Methods:
-    """The methods that a kernel stands in for: an unpatched MLP's, its activation's and its projections'."""
-    return recognise.methods(type(mlp), "forward") + recognise.methods(type(act_fn), "forward") + LINEAR_CODE
+    """The methods that a kernel stands in for: an unpatched MLP's, and its activation's."""
+    return recognise.methods(type(mlp), "forward") + recognise.methods(type(act_fn), "forward")
 
 
 def stands_for(settings: Settings, act_fn: Any) -> bool:
@@ -105,9 +104,8 @@ def _is_fp8(layer: nn.Module) -> bool:
 
 
 def _fp8_operands(layer: Any) -> tuple[Any, Tensor | None]:
-    own = layer._parameters
-    weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
-    return weight.operand(), bias
+    weight, bias = weight_and_bias(layer)
+    return weight.operand(), bias  # type: ignore[attr-defined]
 
 
 # Modules that 0.2.0 saved in FP8 name this as their load hook, which `migration` removes.

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import swiglu
-from swiglu.backends import BACKENDS
 from swiglu.bench import peers, run
 from swiglu.bench.record import AGAIN, OURS, Case, Record
 from swiglu.bench.suite import TOLERANCE, Suite, Trial, check
 from swiglu.bench.suites import SUITES, call, elementwise, first_call, flex_mlp, mlp
+from swiglu.kernels.backends import BACKENDS
 
 pytestmark = pytest.mark.usefixtures("pretend_gpu")
 

@@ -1,7 +1,9 @@
 """Every public op in one form, with a float64 oracle that shares no code with the package."""
 
+import contextlib
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,8 @@ import torch.nn.functional as F
 
 import swiglu
 from swiglu import Activation
-from swiglu.backends import BACKENDS
+from swiglu.kernels.backends import BACKENDS
+from swiglu.kernels.launcher import Launcher
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -171,6 +174,14 @@ def verify(op, inputs, *, activation=SILU, backend=None, function=None, dy=None,
         for i, (g, w, e) in enumerate(zip(got, want, eager, strict=True)):
             assert frobenius(g, w) <= max(1.25 * frobenius(e, w), least), f"result {i}"
     return got
+
+
+@contextlib.contextmanager
+def launches():
+    """A list that gets the launcher and the operands of each Triton or CuTe kernel that is started."""
+    started, call = [], Launcher.__call__
+    with mock.patch.object(Launcher, "__call__", lambda self, t: started.append((self, t)) or call(self, t)):
+        yield started
 
 
 def assert_same(got, want):

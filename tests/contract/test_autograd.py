@@ -67,7 +67,7 @@ def test_what_is_saved(backend, op):
 
 
 @backends
-def test_the_mlp_frees_its_pre_activations_before_the_last_products(backend):
+def test_the_mlp_frees_its_pre_activations_before_the_last_gemms(backend):
     op = Op("mlp", None)
     inputs = leaves(op.inputs((20,), 48))
     y = op(*inputs, backend=backend)
@@ -121,7 +121,7 @@ def test_each_gradient_alone(backend, op):
         ("recompute", [0, 1, 2, 3], 8),
     ],
 )
-def test_only_the_products_that_are_needed_run(kind, trainable, products):
+def test_only_the_gemms_that_are_needed_run(kind, trainable, products):
     op = Op(kind, None)
     inputs = [t.requires_grad_(i in trainable) for i, t in enumerate(op.inputs(dtype=torch.float32, bias=False))]
     y = op(*inputs, backend="torch")
@@ -228,7 +228,7 @@ def test_inference_mode(backend, op):
 @backends
 @ops("recompute")
 def test_chunks_cost_no_accuracy(backend, op, monkeypatch):
-    for name in ("COLUMNS", "ELEMENTS", "MIN_TOKENS", "TILE"):
+    for name in ("MAX_COLUMNS", "ELEMENTS", "MIN_TOKENS", "TILE"):
         monkeypatch.setattr(recompute, name, 64)
     inputs = op.inputs((70,), 1000, 64)  # two chunks of tokens and sixteen of the width, both ragged
     got = verify(op, inputs, backend=backend, floor=0, dy=(dy := randn(70, 64)))

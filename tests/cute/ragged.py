@@ -1,11 +1,14 @@
 """Every CuTe kernel and tile on ragged shapes, as a program for compute-sanitizer to watch."""
 
+import itertools
+
 import torch
 
 from swiglu import Activation
-from swiglu.flex.ops import Format
-from swiglu.kernels.cute import backend
-from swiglu.kernels.cute.gemm import operands, tiles
+from swiglu.kernels import costs
+from swiglu.kernels.cute.backend import CuteBackend
+from swiglu.kernels.cute.gemm import tiles
+from swiglu.kernels.interface import Activate, ActivateBackward, DownBackward, GateUp, Options, Quantization
 
 SILU, E4M3 = Activation(), torch.float8_e4m3fn
 
@@ -18,29 +21,32 @@ def pair(layout, *shape):
     return (empty(*shape[:-1], 2 * shape[-1]), None) if layout else (empty(*shape), empty(*shape))
 
 
-def launches():
+def calls():
+    backend = CuteBackend()
     for layout, width in ((None, 77), ("up_gate", 3420), ("interleaved", 1028)):
-        yield backend.forward(layout, SILU), (*pair(layout, 3, width), empty(3, width))
-        yield backend.backward(layout, SILU), (empty(3, width), *pair(layout, 3, width), *pair(layout, 3, width), None)
-    operands.multiprocessors = lambda device: 2  # so that each block has several tiles, and the ring goes round
+        x, dx, y = pair(layout, 3, width), pair(layout, 3, width), empty(3, width)
+        yield backend.activate, Activate(*x, y), Options(SILU, layout)
+        yield backend.activate_backward, ActivateBackward(y, *x, *dx), Options(SILU, layout)
+    costs.sm_count = lambda device: 2  # Then each block has several tiles, and the ring goes round.
     for m, n, k in ((67, 48, 16), (261, 304, 336)):
         x, y = empty(m, k), empty(m, n)
-        for i, tile in enumerate(tiles.GATE_UP):
-            tiles.gate_up, layout = lambda *args, tile=tile: tile, (None, "interleaved")[i % 2]
+        for tile, layout in zip(tiles.GATE_UP, itertools.cycle((None, "interleaved"))):
             w = (empty(2 * n, k), None) if layout else (empty(n, k), empty(n, k))
-            yield backend.gate_up(layout, SILU, False), (x, *w, *pair(layout, n), y, *pair(layout, m, n))
-        for i, tile in enumerate(tiles.DOWN_BACKWARD):
-            tiles.down_backward, layout = lambda *args, tile=tile: tile, (None, "interleaved")[i % 2]
+            with costs.forced(tile):
+                yield backend.gate_up, GateUp(x, *w, *pair(layout, n), y, *pair(layout, m, n)), Options(SILU, layout)
+        for tile, layout in zip(tiles.DOWN_BACKWARD, itertools.cycle((None, "interleaved"))):
             h = pair(layout, m, n)
-            yield backend.down_backward(layout, SILU, False), (x, empty(k, n), *h, *h, y)
-        for tile in tiles.FP8:
-            tiles.flex_gate_up = lambda *args, tile=tile: tile
-            scales = [empty(*shape, dtype=torch.float32) for shape in ((m, 1), (2 * n, 1), (), ())]
-            inputs = empty(m, k, dtype=E4M3), scales[0], empty(2 * n, k, dtype=E4M3), scales[1], empty(2 * n)
-            outputs = scales[2], None, empty(m, n, dtype=E4M3), scales[3], None
-            yield backend.flex_gate_up("gate_up", SILU, Format(E4M3, True, True)), (*inputs, *outputs)
+            with costs.forced(tile):
+                yield backend.down_backward, DownBackward(x, empty(k, n), *h, *h, y), Options(SILU, layout)
+        for tile in tiles.GATE_UP_FP8:
+            shapes = {"x_scale": (m, 1), "w_gate_scale": (2 * n, 1), "y_scale": (), "actual_scale": ()}
+            scales = {name: empty(*shape, dtype=torch.float32) for name, shape in shapes.items()}
+            x8, w8, y8 = (empty(*shape, dtype=E4M3) for shape in ((m, k), (2 * n, k), (m, n)))
+            operands = GateUp(x8, w8, None, empty(2 * n), None, y8, **scales)
+            with costs.forced(tile):
+                yield backend.gate_up, operands, Options(SILU, "gate_up", Quantization(E4M3))
 
 
 if __name__ == "__main__":
-    print(sum(launcher(*tensors) for launcher, tensors in launches()), "launches")
+    print(len([plan(operands, options)(operands) for plan, operands, options in calls()]), "launches")
     torch.cuda.synchronize()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import swiglu
-from swiglu import backends
+from swiglu.kernels import backends
 
 CUDA = torch.device("cuda", 0)
 
@@ -21,11 +21,12 @@ def machine(monkeypatch):
         cuda = SimpleNamespace(driver=SimpleNamespace(cuDriverGetVersion=lambda: (0, driver)))
         monkeypatch.setitem(sys.modules, "cuda.bindings", cuda)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        monkeypatch.setattr(backends, "_triton_interprets", lambda: False)
+        usable = backends.Row(backends.BACKENDS["triton"].load, lambda device, dtype: None, lambda device: True)
+        monkeypatch.setitem(backends.BACKENDS, "triton", usable)
         found = {name: [SimpleNamespace(version=version)] if version else [] for name, version in versions.items()}
         monkeypatch.setattr(backends.metadata, "distributions", lambda name: found[name])
         backends._cute_refusal.cache_clear()
-        return backends.defaults.__wrapped__(CUDA, torch.bfloat16)
+        return backends.defaults(CUDA, torch.bfloat16)
 
     yield defaults
     backends._cute_refusal.cache_clear()

@@ -1,6 +1,9 @@
 """What the CuTe kernels compile to, with no GPU. The cases cover every activation, dtype, layout and tile."""
 
+import ast
+import importlib.util
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +12,13 @@ pytest.importorskip("cutlass")
 
 from swiglu import Activation, course
 from swiglu.activation import resolve
-from swiglu.flex.ops import Format
-from swiglu.kernels.cute import backend, launch
+from swiglu.kernels import costs
+from swiglu.kernels.cute import launch
+from swiglu.kernels.cute.backend import CuteBackend
 from swiglu.kernels.cute.gemm import tiles
+from swiglu.kernels.interface import Activate, ActivateBackward, DownBackward, GateUp, Options, Quantization
 
+backend = CuteBackend()
 ACTIVATIONS = [*map(resolve, ("silu", "gpt_oss", "gelu_tanh", "gelu", "relu")), Activation("gelu_tanh", approx=True)]
 LAYOUTS = (None, "gate_up", "up_gate", "interleaved")
 BF16, F16, F32, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2
@@ -28,8 +34,8 @@ def pair(layout, *shape, dim=-1, dtype=BF16):
     return torch.cat([empty(*shape, dtype=dtype)] * 2, dim), None
 
 
-def report(launcher, *tensors, gpu="H100"):
-    compiled = course.compile_report(*launch.traceable(launcher.variant(tensors)[0]), gpu=gpu)
+def report(launcher, gpu="H100"):
+    compiled = course.compile_report(*launch.traceable(launcher.variant), gpu=gpu)
     assert compiled.fits
     assert compiled.spills == compiled.count(r"\.f64") == 0
     return compiled
@@ -37,8 +43,8 @@ def report(launcher, *tensors, gpu="H100"):
 
 def elementwise(layout, dtype, width, activation=ACTIVATIONS[0], gpu="H100"):
     x, y = pair(layout, 4, width, dtype=dtype), empty(4, width, dtype=dtype)
-    forward = report(backend.forward(layout, activation), *x, y, gpu=gpu)
-    return forward, report(backend.backward(layout, activation), y, *x, *x, None, gpu=gpu)
+    forward = report(backend.activate(Activate(*x, y), Options(activation, layout)), gpu)
+    return forward, report(backend.activate_backward(ActivateBackward(y, *x, *x), Options(activation, layout)), gpu)
 
 
 @pytest.mark.parametrize(
@@ -78,33 +84,36 @@ def cover(table):
 
 
 @pytest.mark.parametrize(("tile", "layout", "dtype", "activation", "extras"), cover(tiles.GATE_UP), ids=str)
-def test_gate_up(tile, layout, dtype, activation, extras, monkeypatch):
-    monkeypatch.setattr(tiles, "gate_up", lambda *args: tile)
+def test_gate_up(tile, layout, dtype, activation, extras):
     w, y = pair(layout, 96, 64, dim=0, dtype=dtype), empty(4, 96, dtype=dtype)
     b, h = (pair(layout, *shape, dtype=dtype) if extras else (None, None) for shape in ((96,), (4, 96)))
-    compiled = report(backend.gate_up(layout, activation, False), empty(4, 64, dtype=dtype), *w, *b, y, *h)
+    with costs.forced(tile):
+        compiled = report(
+            backend.gate_up(GateUp(empty(4, 64, dtype=dtype), *w, *b, y, *h), Options(activation, layout))
+        )
     assert_pipelined(compiled, tile)
     assert compiled.count("UTMALDG", code="sass") == 3  # the tokens and the two weights, wherever those lie
     assert compiled.count("UTMASTG", code="sass") > 0 == compiled.count(r"\bSTG", code="sass")
 
 
 @pytest.mark.parametrize(("tile", "layout", "dtype", "activation", "extras"), cover(tiles.DOWN_BACKWARD), ids=str)
-def test_down_backward(tile, layout, dtype, activation, extras, monkeypatch):
-    monkeypatch.setattr(tiles, "down_backward", lambda *args: tile)
+def test_down_backward(tile, layout, dtype, activation, extras):
     h, y = pair(layout, 4, 96, dtype=dtype), empty(4, 96, dtype=dtype) if extras else None
     d_out, w_down = empty(4, 64, dtype=dtype), empty(64, 96, dtype=dtype)
-    compiled = report(backend.down_backward(layout, activation, False), d_out, w_down, *h, *h, y)
+    with costs.forced(tile):
+        compiled = report(backend.down_backward(DownBackward(d_out, w_down, *h, *h, y), Options(activation, layout)))
     assert_pipelined(compiled, tile)
     assert set(compiled.loads) == {128}
 
 
-@pytest.mark.parametrize("tile", tiles.FP8, ids=str)
+@pytest.mark.parametrize("tile", tiles.GATE_UP_FP8, ids=str)
 @pytest.mark.parametrize(("dtype", "out", "activation"), [(E4M3, E4M3, 0), (E5M2, F16, 1), (E4M3, BF16, 3)], ids=str)
-def test_flex_gate_up(tile, dtype, out, activation, monkeypatch):
-    monkeypatch.setattr(tiles, "flex_gate_up", lambda *args: tile)
-    one, launcher = empty(dtype=F32), backend.flex_gate_up("gate_up", ACTIVATIONS[activation], Format(out, True, True))
-    inputs = empty(128, 64, dtype=dtype), one, empty(192, 64, dtype=dtype), one, empty(192) if activation else None
-    compiled = report(launcher, *inputs, None if out == BF16 else one, None, empty(128, 96, dtype=out), one, None)
+def test_gate_up_in_fp8(tile, dtype, out, activation):
+    one, x, w = empty(dtype=F32), empty(128, 64, dtype=dtype), empty(192, 64, dtype=dtype)
+    scales = {"x_scale": one, "w_scale": one, "y_scale": None if out == BF16 else one, "actual_scale": one}
+    operands = GateUp(x, w, None, empty(192) if activation else None, None, empty(128, 96, dtype=out), **scales)
+    with costs.forced(tile):
+        compiled = report(backend.gate_up(operands, Options(ACTIVATIONS[activation], "gate_up", Quantization(out))))
     assert_pipelined(compiled, tile, steps=2)
     # Some versions of ptxas drop this conversion without a word.
     assert compiled.count(r"F2FP\.SATFINITE", code="sass") == (tile.n // 8 if out == E4M3 else 0)
@@ -112,21 +121,56 @@ def test_flex_gate_up(tile, dtype, out, activation, monkeypatch):
 
 def test_a_new_token_count_compiles_nothing_beyond_a_handful_of_variants():
     w, meta = pair(None, 14336, 4096, dim=0), {"dtype": BF16, "device": "meta"}
-    products, activations = set(), set()
+    gemms, activations = set(), set()
     for tokens in (n * n for n in range(1, 130)):
         x, y = torch.empty(tokens, 4096, **meta), torch.empty(tokens, 14336, **meta)
-        products.add(backend.gate_up(None, ACTIVATIONS[0], False).variant((x, *w, None, None, y, None, None))[0])
-        activations.add(backend.forward(None, ACTIVATIONS[0]).variant((y, y, y))[0])
-    assert 1 < len(products) <= 6
+        gemms.add(backend.gate_up(GateUp(x, *w, None, None, y), Options(ACTIVATIONS[0], None)).variant)
+        activations.add(backend.activate(Activate(y, y, y), Options(ACTIVATIONS[0], None)).variant)
+    assert 1 < len(gemms) <= 6
     assert len(activations) == 1
 
 
-def test_a_compiled_kernel_is_kept_on_disk(tmp_path, monkeypatch):
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Loads an activation's kernel as a new process would, and returns whether it had to be compiled."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    x = empty(4, 64)
-    silu, relu = (backend.forward(None, resolve(name)).variant((x, x, x))[0] for name in ("silu", "relu"))
-    for variant in (silu, relu):
-        launch.load.__wrapped__(variant, "sm_90a")
+    x, compile = empty(4, 64), launch.cute.compile
+
+    def load(name="silu"):
+        compilations = []
+        monkeypatch.setattr(launch.cute, "compile", lambda *a, **k: compilations.append(1) or compile(*a, **k))
+        variant = backend.activate(Activate(x, x, x), Options(resolve(name), None)).variant
+        assert callable(launch.load.__wrapped__(variant, "sm_90a"))
+        return bool(compilations)
+
+    return load
+
+
+def test_a_compiled_kernel_is_kept_on_disk(load, tmp_path):
+    assert [load("silu"), load("relu"), load("silu")] == [True, True, False]
     assert len({path.read_bytes() for path in tmp_path.rglob("*.o")}) == 2
-    monkeypatch.delattr(launch.cute, "compile")
-    assert callable(launch.load.__wrapped__(silu, "sm_90a"))
+
+
+@pytest.mark.parametrize("keep", [0, 1000])
+def test_a_truncated_file_is_built_again(load, tmp_path, keep):
+    load()
+    (path,) = tmp_path.rglob("*.o")
+    part = path.read_bytes()[:keep]
+    path.unlink()  # The loaded kernel may have this file mapped.
+    path.write_bytes(part)
+    assert [load(), load()] == [True, False]
+
+
+def test_another_cpu_does_not_get_this_ones_host_code(load, monkeypatch):
+    assert any("sse2" in features or "asimd" in features for features in launch._host_cpu())
+    load()
+    monkeypatch.setattr(launch, "_host_cpu", lambda: ("x86_64", "sse2 avx2"))
+    assert load()
+
+
+def test_the_key_covers_every_file_that_a_kernel_imports():
+    covered = set(launch.source_files())
+    for file in Path(launch.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("swiglu"):
+                assert Path(importlib.util.find_spec(node.module).origin) in covered

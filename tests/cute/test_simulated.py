@@ -9,17 +9,19 @@ from contract.harness import ACTIVATIONS, LAYOUTS, exact, pack, unpack
 from cutlass import Int64, cute
 
 from swiglu.course.cute import tracer
-from swiglu.kernels.cute import backend, elementwise, launch
+from swiglu.kernels.cute import elementwise, launch
+from swiglu.kernels.interface import Activate, ActivateBackward, Options
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the contract suite runs the kernels themselves")
 
 
-def simulate(launcher, *tensors):
-    variant, numbers = launcher.variant(tensors)
-    given = {i: t for i, t in enumerate(tensors) if t is not None}
+def simulate(plan, operands, options):
+    launcher, given = plan(operands, options), {i: t for i, t in enumerate(operands) if t is not None}
 
     def enter(memories):
-        launch._enter(variant, Int64(0), numbers, {i: t.iterator.toint() for i, t in zip(given, memories, strict=True)})
+        starts = {i: t.iterator.toint() for i, t in zip(given, memories, strict=True)}
+        addresses = [starts[source] + offset for source, offset in launcher.sources]
+        launch.enter(launcher.variant, Int64(0), list(launcher.numbers), addresses)
 
     @cute.jit
     def program(*memories):
@@ -41,8 +43,8 @@ def test_forward_and_backward(layout, width, activation, dtype, monkeypatch):
     dy = torch.randn(3, 1, width, dtype=dtype).expand(shape)
     x, dx = ((*pack(*pair, layout), None)[:2] for pair in ((gate, up), (gate.clone(), up.clone())))
     y, rebuilt = torch.empty_like(gate), torch.empty_like(gate)
-    simulate(backend.forward(layout, a), *x, y)
-    simulate(backend.backward(layout, a), dy, *x, *dx, rebuilt)
+    simulate(elementwise.plan_forward, Activate(*x, y), Options(a, layout))
+    simulate(elementwise.plan_backward, ActivateBackward(dy, *x, *dx, rebuilt), Options(a, layout))
 
     wide = [t.double().requires_grad_() for t in (gate, up)]
     want = exact(*wide, a)

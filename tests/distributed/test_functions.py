@@ -2,12 +2,11 @@
 
 import itertools
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from contract.harness import Op, all_ops, elementwise_ops, ops, product_ops, step
+from contract.harness import Op, all_ops, elementwise_ops, launches, ops, product_ops, step
 from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_reduce
 from torch.distributed.tensor import DTensor
 
@@ -131,19 +130,10 @@ def test_two_dimensional_meshes(op, dp):
 @ops("swiglu", "gate_up", "mlp", "recompute", layouts=(None, "gate_up", "interleaved"))
 @on_ranks
 def test_the_kernels_get_only_their_shard(op):
-    from swiglu.kernels.triton import backend
-
-    name, position = ("forward", -1) if op.kind == "swiglu" else ("gate_up", 5)
-    original, widths = getattr(backend, name), []
-
-    def spy(*args, **kwargs):
-        launch = original(*args, **kwargs)
-        return lambda *tensors: (widths.append(tensors[position].shape[-1]), launch(*tensors))[1]
-
     placements = [paired(op, 2)] * 2 if op.kind == "swiglu" else tensor_parallel(op, column=paired(op))
-    with mock.patch.object(backend, name, spy):
-        verify(op, inputs_of(op, (2, len(op.kind)), 24 * WORLD), placements, "triton")  # not yet prepared
-    assert widths == [24]
+    with launches() as started:
+        verify(op, inputs_of(op, (2, len(op.kind)), 24 * WORLD), placements, "triton")
+    assert {operands.y.shape[-1] for _, operands in started if operands.y is not None} == {24}
 
 
 @all_ops

@@ -1,15 +1,20 @@
 """`flex.swiglu` and `flex.gate_up`, which share their output options."""
 
+import contextlib
 import itertools
 import math
 
 import pytest
 import torch
-from contract.harness import ACTIVATIONS, SILU, exact, unpack
+from contract.harness import ACTIVATIONS, SILU, exact, launches, unpack
+from torch._subclasses import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from swiglu import flex
-from swiglu.flex import FlexTensor, ops
-from swiglu.kernels.triton import tiles
+from swiglu.flex import FlexTensor
+from swiglu.kernels import costs, plans
+from swiglu.kernels.triton.gemm import tiles
+from swiglu.ops import gemm
 
 from .harness import (
     DEVICE,
@@ -26,7 +31,7 @@ from .harness import (
 )
 
 # Hopper's FP8 tensor cores keep about 14 bits of their running sum.
-PRODUCT_ERROR = 2**-8 if DEVICE == "cuda" else 2**-16
+GEMM_ERROR = 2**-8 if DEVICE == "cuda" else 2**-16
 
 
 class Call:
@@ -34,7 +39,7 @@ class Call:
 
     def __init__(self, kind, tokens=(5,), width=48, hidden=64, layout="gate_up", per_row=False, bias=False, dtype=E4M3):
         self.layout, self.function = layout, getattr(flex, kind)
-        self.error = PRODUCT_ERROR if kind == "gate_up" else 2**-18
+        self.error = GEMM_ERROR if kind == "gate_up" else 2**-18
         x = flex.quantize(randn(*tokens, hidden if kind == "gate_up" else 2 * width), dtype, per_row=per_row)
         self.inputs = [x]
         if kind == "gate_up":
@@ -85,23 +90,57 @@ def test_activations_clamp_the_real_values(backend, kind, tokens, activation):
     assert result.checksum.item() == wrapped_sum(result.output.data)
 
 
-@pytest.mark.parametrize(("layout", "n_tokens"), [("gate_up", None), ("interleaved", 130)])
-@pytest.mark.parametrize("tile", [tiles.DECODE[0], *tiles.TMA], ids=lambda tile: "-".join(map(str, tile)))
-def test_both_roundings_agree_in_every_tile(layout, n_tokens, tile, monkeypatch):
+EVERY_TILE = [*tiles.GATE_UP_FP8, *(tile._replace(k=2 * tile.k) for tile in (*tiles.DECODE, tiles.POINTERS))]
+
+
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=lambda tile: tile.name)
+def test_both_roundings_agree_in_every_tile(tile):
     """A checksum makes the kernels round in integer arithmetic, and not with the GPU's instruction."""
-    monkeypatch.setattr(tiles, "TMA", {tile: (1, 1)})
-    monkeypatch.setattr(ops.gate_up, "prepared", {})
-    call = Call("gate_up", (tile.m if tile.kernel == "decode" else 130,), 144, 272, layout)
-    options = {"expected_scale": 0.01, "n_tokens": n_tokens and tensor(n_tokens, torch.int32), "backend": "triton"}
-    result = call(**options)
+    tokens, layout = tile.m if tile.loader == "decode" else 130, "interleaved" if tile.m == 64 else "gate_up"
+    call, n_tokens = Call("gate_up", (tokens,), 144, 272, layout), tensor(tokens, torch.int32)
+    options = {"expected_scale": 0.01, "n_tokens": n_tokens if tile.loader == "pointers" else None, "backend": "triton"}
+    with costs.forced(tile), launches() as started:
+        result, in_integers = call(**options), call(checksum=True, **options)
     assert_quantised(result, call.y(), call.error)
-    assert torch.equal(bits(result.output.data), bits(call(checksum=True, **options).output.data))
+    assert torch.equal(bits(result.output.data), bits(in_integers.output.data))
+    for (launcher, _), hardware in zip(started, (True, False), strict=True):
+        given = dict(zip(launcher.kernel.arg_names, launcher.constants, strict=True))
+        assert (given["LOADER"], given["BM"], 2 * given["BN"], given["BK"]) == tile[:4]
+        assert given["HARDWARE"] == hardware
 
 
-def test_the_tile_that_sums_in_float32(monkeypatch):
-    monkeypatch.setattr(tiles, "TMA", dict(list(tiles.TMA.items())[:1]))
+@pytest.mark.parametrize("tile", tiles.GATE_UP_FP8, ids=lambda tile: tile.name)
+def test_accumulator_promotion_in_every_tile(tile):
     call = Call("gate_up", (130,), 80, 4096 + 272, per_row=True)
-    assert_quantised(call(expected_scale=0.05, backend="triton"), call.y(), min(call.error, 2**-9))
+    with costs.forced(tile):
+        assert_quantised(call(expected_scale=0.05, backend="triton"), call.y(), min(call.error, 2**-9))
+
+
+@layouts
+@pytest.mark.parametrize("tokens", [130, 300])
+@pytest.mark.parametrize("per_row", [(False, False), (True, True), (True, False), (False, True)], ids=str)
+@pytest.mark.parametrize("expected_scale", [None, 0.05])
+def test_the_unfused_route_that_the_default_may_take(layout, tokens, per_row, expected_scale):
+    calls = [Call("gate_up", (2, tokens // 2), 144, 272, layout, each, bias=True) for each in per_row]
+    call = calls[0]
+    call.inputs[1] = calls[1].inputs[1]
+    with costs.forced(costs.ONE_GEMM), launches() as started:
+        result = call(expected_scale=expected_scale, checksum=True)
+    assert all(launcher.kernel.__name__ == "swiglu_quantize" for launcher, _ in started)
+    assert_quantised(result, call.y(), 2**-4 if DEVICE == "cuda" else 2**-7)  # cuBLAS rounds h to bfloat16.
+    assert result.checksum.item() == wrapped_sum(result.output.data)
+
+
+@backends
+@kinds
+@pytest.mark.parametrize("watched", [False, True])
+def test_writing_to_out_is_noticed_by_an_op_that_saved_it(backend, kind, tokens, watched):
+    out, weight = randn(tokens, 48), randn(tokens, 48).requires_grad_()
+    loss = (out * weight).sum()
+    with FlopCounterMode(display=False) if watched else contextlib.nullcontext():
+        Call(kind, (tokens,))(out_dtype=torch.bfloat16, out=out, backend=backend)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @backends
@@ -115,7 +154,7 @@ def test_plain_strided_inputs(backend, layout, dtype, width):
 
 @backends
 @pytest.mark.parametrize(("tokens", "width", "hidden"), [((), 3, 5), ((2, 40), 77, 35), ((70,), 136, 64)], ids=str)
-def test_products_that_tma_refuses(backend, tokens, width, hidden):
+def test_gemms_that_tma_refuses(backend, tokens, width, hidden):
     call = Call("gate_up", tokens, width, hidden, per_row=True, bias=True)
     assert_quantised(call(expected_scale=0.05, backend=backend), call.y(), call.error)
 
@@ -210,8 +249,9 @@ def test_no_tokens(backend, kind):
 
 @backends
 def test_the_checksum_wraps_and_does_not_depend_on_the_grid(backend, monkeypatch):
-    monkeypatch.setattr("swiglu.kernels.triton.flex_swiglu.gpu", lambda device: (True, 1))
-    monkeypatch.setattr("swiglu.kernels.triton.flex_swiglu.PROGRAMS_A_MULTIPROCESSOR", 4)
+    monkeypatch.setattr("swiglu.kernels.triton.quantize.sm_count", lambda device: 1)
+    monkeypatch.setattr("swiglu.kernels.triton.quantize.PROGRAMS_PER_SM", 4)
+    plans.clear()
     x = randn(13, 2 * 8192)
     result = flex.swiglu(x, layout="gate_up", out_dtype=torch.float16, checksum=True, backend=backend)
     assert_quantised(result, exact(*unpack(x.double(), "gate_up"), SILU))
@@ -289,7 +329,17 @@ def test_a_gpu_without_fp8_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
     with pytest.raises(RuntimeError, match=r"NVIDIA A100 has no FP8.*8\.9"):
-        ops.require_fp8(torch.device("cuda"))
+        gemm.require_fp8(torch.device("cuda"), None)
+
+
+def test_another_makers_gpu_never_reaches_cublas(monkeypatch):
+    with FakeTensorMode():
+        x, w = (torch.empty(shape, dtype=E4M3, device="cuda") for shape in ((4, 64), (32, 64)))
+    monkeypatch.setattr(gemm, "addressable", lambda matrix: True)
+    assert gemm.ScaledLinear(x, w, None).in_cublas
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4))
+    assert not gemm.ScaledLinear(x, w, None).in_cublas
 
 
 @pytest.mark.parametrize("kind", ["swiglu", "gate_up"])
@@ -298,14 +348,16 @@ def test_bad_options(kind):
     for options, error, words in [
         ({"out_dtype": torch.int8}, TypeError, "must be one of"),
         ({"expected_scale": 0}, ValueError, "positive"),
-        ({"expected_scale": tensor(1.0).half()}, TypeError, "float32 tensor, but is torch.float16"),
+        ({"expected_scale": tensor(1.0).half()}, TypeError, "torch.float16, but must be torch.float32"),
         ({"expected_scale": tensor([1.0, 2.0])}, ValueError, "expected a scalar"),
         ({"expected_scale": tensor(1.0).to("meta")}, ValueError, "on meta"),
-        ({"n_tokens": 3}, TypeError, "n_tokens must be a dense tensor"),
-        ({"n_tokens": tensor([1, 2], torch.int32)}, ValueError, "one integer"),
-        ({"out": randn(5, 48)}, TypeError, "e4m3fn.*bfloat16"),
-        ({"out": randn(5, 47, dtype=E4M3)}, ValueError, r"\(5, 48\).*\(5, 47\)"),
+        ({"n_tokens": 3}, TypeError, "n_tokens must be a torch.Tensor"),
+        ({"n_tokens": tensor([1, 2], torch.int32)}, ValueError, r"n_tokens has shape \(2,\): expected a scalar"),
+        ({"out": randn(5, 48)}, TypeError, "bfloat16.*e4m3fn"),
+        ({"out": randn(5, 47, dtype=E4M3)}, ValueError, r"\(5, 47\): expected \[5, 48\]"),
         ({"out": randn(1, 48, dtype=E4M3).expand(5, 48)}, ValueError, "share memory"),
+        ({"saturate": "no"}, TypeError, "saturate must be True or False"),
+        ({"checksum": "no"}, TypeError, "checksum must be True or False"),
         ({"activation": "swish"}, ValueError, "unknown activation"),
         ({"backend": "cuda"}, ValueError, "unknown backend"),
     ]:
@@ -320,7 +372,7 @@ def test_bad_operands():
             function(x)
         with torch.no_grad():
             assert not function(x).data.requires_grad
-    with pytest.raises(TypeError, match=r"float8_e4m3fn.*but is torch\.bfloat16"):
+    with pytest.raises(TypeError, match=r"torch\.bfloat16, but must be.*float8_e4m3fn"):
         flex.gate_up(x.detach(), randn(8, 32, dtype=E4M3), layout="gate_up")
     with pytest.raises(ValueError, match=r"\(4, 32\) but w has shape \(8, 16\)"):
         flex.gate_up(randn(4, 32, dtype=E4M3), randn(8, 16, dtype=E4M3), layout="gate_up")

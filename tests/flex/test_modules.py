@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from swiglu import Activation, flex
+from swiglu.kernels import plans
 from swiglu.nn import GatedMLP
 
 from .harness import DEVICE, E4M3, backends, randn, tensor
@@ -80,6 +81,51 @@ def test_by_default_an_outlier_is_not_clipped_and_touches_no_other_token(backend
     assert error(after[0], mlp(x[0])) < 0.1
 
 
+@backends
+@pytest.mark.parametrize("activation", ["silu", "relu", "gpt_oss"])
+@pytest.mark.parametrize(("tokens", "delayed"), [(3, False), (300, False), (300, True)])
+def test_an_inf_makes_its_token_nan_and_no_other(backend, activation, tokens, delayed):
+    narrow = flex.FlexMLP.from_module(gated(activation=activation), delayed=delayed, backend=backend)
+    x = randn(tokens, 64)
+    x[0, 5], x[1, 7] = math.inf, -math.inf
+    for _ in range(2):  # The second call has a history.
+        y = narrow(x)
+        assert y[:2].isnan().all() and y[2:].isfinite().all()
+
+
+@pytest.mark.parametrize(("tokens", "delayed"), [(3, False), (300, True)])
+def test_an_output_of_another_size(tokens, delayed):
+    mlp, x = gated(bias=True), randn(2, tokens, 64)
+    mlp.down_proj = nn.Linear(120, 32, device=DEVICE, dtype=torch.bfloat16)
+    narrow = flex.FlexMLP.from_module(mlp, delayed=delayed)
+    loaded = saved_and_loaded(narrow, flex.FlexMLP(64, 120, True, output_size=32, delayed=delayed, device=DEVICE))
+    assert error(loaded(x), mlp(x)) < 0.08
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported(bias, strict):
+    narrow, x = flex.FlexMLP.from_module(gated(bias=bias)), randn(5, 64)
+    program = torch.export.export(narrow, (x,), strict=strict)
+    assert "swiglu.mlp" in str(program.graph)
+    assert torch.equal(program.module()(x), narrow(x))
+    assert torch.equal(program.run_decompositions().module()(x), narrow(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8, 300])
+def test_a_cuda_graph_follows_a_load(tokens):
+    narrow, other = (flex.FlexMLP.from_module(gated(bias=True)) for _ in range(2))
+    narrow(x := randn(tokens, 64))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = narrow(x)
+    narrow.load_state_dict(other.state_dict())
+    plans.clear()
+    litter = [torch.full((n,), 1e9, device=DEVICE) for n in (1, 64, 256, 4096) * 50]  # This takes any freed memory.
+    graph.replay()
+    assert litter and torch.equal(y, other(x))
+
+
 def test_delayed_scaling_clips_a_jump_once_and_then_follows():
     mlp, x = gated(), randn(300, 64)
     narrow = flex.FlexMLP.from_module(mlp, delayed=flex.DelayedScale(history=4))
@@ -138,7 +184,7 @@ def test_a_module_that_computes_something_else_is_refused():
     ]:
         with pytest.raises(ValueError, match=words):
             flex.FlexMLP.from_module(mlp)
-    with pytest.raises(ValueError, match=r"\(2, 32\).*takes \[\.\.\., 64\]"):
+    with pytest.raises(ValueError, match=r"x has shape \(2, 32\) but w has shape \(256, 64\)"):
         flex.FlexMLP.from_module(gated())(randn(2, 32))
 
 

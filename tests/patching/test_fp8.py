@@ -38,7 +38,7 @@ def originals(model):
 def test_it_is_the_model_to_within_fp8s_error(family, dtype, options):
     model, stock = pair(family, dtype, **options)
     assert 1e-3 < error(logits(model), logits(stock)) < 0.1
-    assert "flex_rows" in ops(model, logits)
+    assert ops(model, logits) == {"mlp"}
     assert originals(model) == {"cpu"} and (model.device.type, model.dtype) == (DEVICE, dtype)
     assert model.generate(ids(), max_new_tokens=3, do_sample=False).shape == (2, 10)
 

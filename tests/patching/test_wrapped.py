@@ -52,7 +52,7 @@ def test_lora(patch_first, family, targets, fused):
     assert fused in ops(model)
     want, merged = logits(stock), model.merge_and_unload()
     assert error(logits(merged), want) < 1e-4
-    assert ops(merged, logits) == {"gate_up"}
+    assert ops(merged, logits) == {"mlp"}
 
 
 @when
@@ -155,7 +155,7 @@ def test_offloaded_weights(patch_first):
     assert torch.equal(logits(model), logits(stock)) and not ops(model, logits)
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
     assert list(swiglu.patch(model).patched) == MLPS
-    assert ops(model.to(DEVICE), logits) == {"gate_up"}
+    assert ops(model.to(DEVICE), logits) == {"mlp"}
 
 
 def test_a_device_map_with_a_layer_on_disk(tmp_path):

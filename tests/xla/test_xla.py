@@ -74,7 +74,7 @@ def test_the_lowering_for_a_tpu_holds_the_kernels_on_request_only(op, monkeypatc
 
 
 def test_a_refusal_names_what_is_missing(monkeypatch):
-    monkeypatch.setattr("swiglu.backends.find_spec", lambda name: name != "flax")
+    monkeypatch.setattr("swiglu.kernels.backends.find_spec", lambda name: name != "flax")
     op = Op("swiglu", None)
     with pytest.raises(RuntimeError, match=r"pip install .*flax"):
         on_xla(op, backend="pallas")(*op.inputs((3,), 11))

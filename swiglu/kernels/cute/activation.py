@@ -17,7 +17,7 @@ LOG2_E = math.log2(math.e)
 def gated(gate: TensorSSA, up: TensorSSA, a: Activation) -> TensorSSA:
     """y = act(gate) · (up + up_offset), after the clamps."""
     g, u = clamped(gate, up, a)
-    value, _ = value_and_slope(g, a)  # the compiler drops what only the slope needs
+    value, _ = value_and_slope(g, a)  # The compiler drops what only the slope needs.
     return value * u
 
 
@@ -44,7 +44,7 @@ def clamped(gate: TensorSSA, up: TensorSSA, a: Activation) -> tuple[TensorSSA, .
 def value_and_slope(g: TensorSSA, a: Activation) -> tuple[TensorSSA, ...]:
     if a.name == "relu":
         value = where(g < 0.0, 0.0, g)
-        return value, where(g > 0.0, 1.0, value)  # zero, or the NaN that came in
+        return value, where(g > 0.0, 1.0, value)  # Elsewhere the slope is zero, or the NaN that came in.
     if a.name == "gelu":
         cdf = 0.5 + 0.5 * cute.math.erf(g * math.sqrt(0.5))
         density = approximate(cute.math.exp2, g * g * (-0.5 * LOG2_E), ftz=True) * (2 * math.pi) ** -0.5
@@ -65,7 +65,7 @@ def sigmoid_and_slope(z: TensorSSA, a: Activation) -> tuple[TensorSSA, ...]:
     if a.alpha == 1:
         e = approximate(cute.math.exp2, z * -LOG2_E, ftz=True)
         s = approximate(cute.math.rcp, 1.0 + e, ftz=True)
-        return s, s * where(z < 0.0, 1.0 - s, e * s)  # σ(−z) in the form that neither cancels nor overflows
+        return s, s * where(z < 0.0, 1.0 - s, e * s)  # Each form of σ(−z) is used where it is accurate.
     # The form above gives zero below z = −87, where a bfloat16 result still has digits, and gpt-oss gets there at
     # gate −51. This one has nothing that overflows, and keeps subnormals.
     e = approximate(cute.math.exp2, cute.math.abs(z) * -LOG2_E)

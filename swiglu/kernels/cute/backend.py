@@ -1,8 +1,30 @@
-"""The `cute` back end."""
+"""The `cute` backend. Importing CuTe DSL takes seconds, so each kernel's file is imported when it is first needed."""
 
-from swiglu.kernels.cute.elementwise import backward, forward
-from swiglu.kernels.cute.gemm.down_backward import down_backward
-from swiglu.kernels.cute.gemm.flex_gate_up import flex_gate_up
-from swiglu.kernels.cute.gemm.gate_up import gate_up
+from swiglu.kernels import costs
+from swiglu.kernels.cute.gemm import tiles
+from swiglu.kernels.interface import Activate, ActivateBackward, Backend, DownBackward, GateUp, Options, Plan, Refusal
 
-__all__ = ["backward", "down_backward", "flex_gate_up", "forward", "gate_up"]
+
+class CuteBackend(Backend):
+    def activate(self, operands: Activate, options: Options) -> Plan[Activate]:
+        from swiglu.kernels.cute.elementwise import plan_forward
+
+        return plan_forward(operands, options)
+
+    def activate_backward(self, operands: ActivateBackward, options: Options) -> Plan[ActivateBackward]:
+        from swiglu.kernels.cute.elementwise import plan_backward
+
+        return plan_backward(operands, options)
+
+    def gate_up(self, operands: GateUp, options: Options) -> Plan[GateUp]:
+        decoding = costs.gate_up_problem(operands).m <= tiles.DECODE_TOKENS
+        if decoding and (options.only_if_faster or operands.x_scale is not None):
+            return Refusal(f"up to {tiles.DECODE_TOKENS} tokens, Triton's decode kernel is faster")
+        from swiglu.kernels.cute.gemm.gate_up import plan_gate_up
+
+        return plan_gate_up(operands, options)
+
+    def down_backward(self, operands: DownBackward, options: Options) -> Plan[DownBackward]:
+        from swiglu.kernels.cute.gemm.down_backward import plan_down_backward
+
+        return plan_down_backward(operands, options)

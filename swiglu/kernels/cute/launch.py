@@ -1,11 +1,13 @@
 """Compiling a CuTe kernel once, and calling it through tvm-ffi.
 
-The compiled function takes a stream, the tensors' addresses, and one prepared list of numbers that holds every size,
-stride and offset. So shapes are dynamic, and a call converts no tensor and does no arithmetic in Python.
+The compiled function takes a stream, one prepared list of numbers that holds every size and stride, and the operands'
+addresses. So shapes are dynamic, and a call converts no tensor.
 """
 
 import functools
 import hashlib
+import platform
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -16,11 +18,10 @@ import cutlass
 import torch
 import tvm_ffi
 from cutlass import Int64, cute
-from torch import _C, Tensor
 from triton.runtime.cache import get_cache_manager
 
-from swiglu import activation
-from swiglu.layout import split_pairs
+from swiglu.kernels.launcher import Launcher
+from swiglu.torch_internals import current_stream
 
 DTYPES = {
     torch.bfloat16: cutlass.BFloat16,
@@ -30,68 +31,46 @@ DTYPES = {
     torch.float8_e5m2: cutlass.Float8E5M2,
 }
 
-_COMPILER = threading.Lock()  # the DSL keeps its state in globals, and autograd calls from threads of its own
+_COMPILER = threading.Lock()  # The DSL keeps its state in globals, and autograd calls from threads of its own.
 
 
-class Plan(NamedTuple):
-    host: Callable[..., None]  # traced as host(stream, dtype, each view's address, numbers, form), to launch a kernel
-    form: Hashable  # what is compiled in
-    numbers: Sequence[int]  # what is not
+class Argument(NamedTuple):
+    """An operand, as a kernel's host function sees it while it is traced."""
+
+    dtype: Any
+    address: Int64
+
+
+Arguments = dict[str, Argument]  # An operand that is None is not in it.
+Numbers = dict[str, Int64]
 
 
 class Variant(NamedTuple):
-    """One compilation."""
+    """All that is compiled in."""
 
-    host: Callable[..., None]
-    form: Hashable
-    dtype: torch.dtype
-    sources: tuple[int | None, ...]  # for each view, the argument that it lies in
-    length: int  # of numbers: an offset for each view, then the plan's
+    host: Callable[[Any, Arguments, Numbers, Any], None]  # It is traced with the stream first and the config last.
+    config: Hashable
+    operands: tuple[tuple[str, torch.dtype], ...]
+    numbers: tuple[str, ...]
 
 
-class Launcher:
-    """Runs a kernel on the tensors' device and the current stream. A call returns False if there is no plan.
+class CuteLauncher(Launcher):
+    """`host` launches the kernel. `config` is compiled in, and `numbers` are not."""
 
-    Args:
-        planner: Gets the first call's tensors, with each packed one split into its gate and up views.
-        layout: How the pairs are packed, if they are.
-        pairs: The position of each gate-up pair among the tensors, and the dimension that it would be packed along.
-    """
+    def __init__(
+        self, host: Callable[..., None], config: Hashable, operands: Any, layout: str | None, numbers: dict[str, int]
+    ) -> None:
+        super().__init__(operands, layout)
+        self.variant = Variant(host, config, tuple(zip(self.names, self.dtypes, strict=True)), tuple(numbers))
+        self.numbers = tvm_ffi.Shape(list(numbers.values()))
 
-    def __init__(self, planner: Callable[..., Plan | None], layout: str | None, pairs: dict[int, int]) -> None:
-        self.planner, self.layout, self.pairs = planner, layout, pairs
-        self.ready: tuple[Any, ...] | None = None  # empty once the planner has declined
+    @functools.cached_property
+    def function(self) -> Callable[..., None]:
+        major, minor = torch.cuda.get_device_capability(self.device)
+        return load(self.variant, f"sm_{major}{minor}{'a' * (major >= 9)}")
 
-    def __call__(self, *tensors: Any) -> bool:
-        if self.ready is None:
-            self.ready = self._prepare(tensors)
-        if not self.ready:
-            return False
-        function, numbers, device = self.ready
-        if device != _C._cuda_getDevice():
-            with torch.cuda.device(device):
-                return self(*tensors)
-        function(_C._cuda_getCurrentRawStream(device), numbers, *[0 if t is None else t.data_ptr() for t in tensors])
-        return True
-
-    def variant(self, tensors: Sequence[Any]) -> tuple[Variant, list[int]] | None:
-        """What these tensors need compiled, and the numbers to call it with."""
-        views = split_pairs(tensors, self.layout, self.pairs)
-        if (plan := self.planner(*views)) is None:
-            return None
-        sources = tuple(None if v is None else i - (tensors[i] is None) for i, v in enumerate(views))
-        offsets = [
-            0 if s is None else v.data_ptr() - tensors[s].data_ptr() for v, s in zip(views, sources, strict=True)
-        ]
-        numbers = [*offsets, *plan.numbers]
-        return Variant(plan.host, plan.form, tensors[0].dtype, sources, len(numbers)), numbers
-
-    def _prepare(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        if (found := self.variant(tensors)) is None:
-            return ()
-        device = tensors[0].get_device()
-        major, minor = torch.cuda.get_device_capability(device)
-        return load(found[0], f"sm_{major}{minor}{'a' * (major >= 9)}"), tvm_ffi.Shape(found[1]), device
+    def launch(self, operands: Any, addresses: list[int]) -> None:
+        self.function(current_stream(self.device), self.numbers, *addresses)
 
 
 def named(name: str, kernel: Any) -> Any:
@@ -104,32 +83,56 @@ def traceable(variant: Variant) -> tuple[Any, ...]:
     """A function and example arguments, for `cute.compile`."""
 
     @cute.jit
-    def entry(stream: Any, numbers: cute.Shape, *arguments: Int64) -> None:
-        _enter(variant, stream, numbers, arguments)
+    def entry(stream: Any, numbers: cute.Shape, *addresses: Int64) -> None:
+        enter(variant, stream, numbers, addresses)
 
-    return entry, cute.runtime.make_fake_stream(), (Int64(0),) * variant.length, *[Int64(0)] * len(variant.sources)
+    examples = (Int64(0),) * len(variant.numbers), *[Int64(0)] * len(variant.operands)
+    return entry, cute.runtime.make_fake_stream(), *examples
 
 
-def _enter(variant: Variant, stream: Any, numbers: Sequence[Int64], arguments: Sequence[Int64]) -> None:
-    addresses = [None if s is None else arguments[s] + numbers[i] for i, s in enumerate(variant.sources)]
-    variant.host(stream, DTYPES[variant.dtype], addresses, numbers[len(addresses) :], variant.form)
+def enter(variant: Variant, stream: Any, numbers: Sequence[Int64], addresses: Sequence[Int64]) -> None:
+    """Give the flat arguments their names back."""
+    operands = zip(variant.operands, addresses, strict=True)
+    arguments = {name: Argument(DTYPES[dtype], address) for (name, dtype), address in operands}
+    variant.host(stream, arguments, dict(zip(variant.numbers, numbers, strict=True)), variant.config)
 
 
 @functools.cache
 def load(variant: Variant, arch: str) -> Callable[..., None]:
     """The compiled function. Object files are kept in Triton's cache, since `cute.compile` keeps none."""
-    key = _code(), cutlass.__version__, tvm_ffi.__version__, arch, variant.host.__module__, *variant[1:]
-    cache = get_cache_manager(hashlib.sha256(repr(key).encode()).hexdigest())
+    toolchain = cutlass.__version__, tvm_ffi.__version__, arch, _host_cpu()
+    key = _sources(), toolchain, variant.host.__module__, *variant[1:]
+    cache = get_cache_manager(_digest(repr(key).encode()))
     with _COMPILER:
-        if (path := cache.get_file("kernel.o")) is None:
+        # A full disk or a power cut can leave part of a file, so each has its digest beside it.
+        path, digest = cache.get_file("kernel.o"), cache.get_file("kernel.sha256")
+        if not (path and digest and _digest(Path(path).read_bytes()).encode() == Path(digest).read_bytes()):
             compiled = cute.compile(*traceable(variant), options=f"--enable-tvm-ffi --gpu-arch {arch}")
             with tempfile.NamedTemporaryFile(suffix=".o") as file:
                 compiled.export_to_c(file.name, "kernel")
-                path = cache.put(file.read(), "kernel.o")
+                code = Path(file.name).read_bytes()
+            path = cache.put(code, "kernel.o")
+            cache.put(_digest(code).encode(), "kernel.sha256")
         return cute.runtime.load_module(path, enable_tvm_ffi=True).kernel
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def source_files() -> list[Path]:
+    """Every file that a kernel could take code or a constant from: this package's, and those of the layers above it."""
+    here = Path(__file__).parent
+    return sorted([*here.rglob("*.py"), *here.parent.glob("*.py"), *here.parent.parent.glob("*.py")])
+
+
 @functools.cache
-def _code() -> str:
-    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(activation.__file__)]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def _sources() -> str:
+    return _digest(b"".join(file.read_bytes() for file in source_files()))
+
+
+@functools.cache
+def _host_cpu() -> tuple[str, ...]:
+    """An object file holds host code for the CPU that built it, and a cluster's nodes often share one cache."""
+    features = re.findall(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return platform.machine(), *sorted(set(features))

@@ -34,7 +34,7 @@ def view(
 
 
 def clamp(at: Any, shape: Any) -> Any:
-    """The nearest coordinate inside `shape`. Reading there needs no branch, so a thread's loads all fly together."""
+    """The nearest coordinate inside `shape`. Reading there needs no branch, so a thread's loads are all in flight."""
     return tuple(map(clamp, at, shape)) if isinstance(at, tuple) else cutlass.min(shape.dtype(at), shape - 1)
 
 
@@ -58,10 +58,10 @@ def load_pair(gate: Tensor, up: Tensor | None, at: Any) -> list[TensorSSA]:
 
 def gate_and_up(loaded: list[TensorSSA]) -> tuple[TensorSSA, TensorSSA]:
     """`load_pair`'s result as two float32 vectors. This is where a thread waits for the loads."""
-    wide = [values.to(Float32) for values in loaded]
-    if len(wide) == 2:
-        return wide[0], wide[1]
-    pairs = wide[0].reshape((2, cute.size(wide[0].shape) // 2))
+    upcast = [values.to(Float32) for values in loaded]
+    if len(upcast) == 2:
+        return upcast[0], upcast[1]
+    pairs = upcast[0].reshape((2, cute.size(upcast[0].shape) // 2))
     return pairs[0, None], pairs[1, None]
 
 

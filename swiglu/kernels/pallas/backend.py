@@ -1,4 +1,4 @@
-"""The `pallas` back end: the TPU kernels on XLA tensors through torch_xla, and interpreted on CPU tensors."""
+"""The `pallas` backend: the TPU kernels on XLA tensors through torch_xla, and interpreted on CPU tensors."""
 
 import functools
 from collections.abc import Callable
@@ -8,12 +8,12 @@ import jax
 import torch
 from torch import Tensor
 
-from swiglu.activation import Activation
+from swiglu.kernels.interface import Activate, ActivateBackward, Backend, GateUp, Options, Plan, Refusal, takes
 from swiglu.kernels.pallas import tpu
 from swiglu.layout import pack, rows
 
 
-@functools.cache  # both routes keep what they compile under the function's identity
+@functools.cache  # Both routes keep what they compile under the function's identity.
 def _kernel(name: str, **options: Any) -> Callable[..., Any]:
     return jax.jit(functools.partial(getattr(tpu, name), **options))
 
@@ -38,33 +38,38 @@ def _write(outputs: tuple[Tensor | None, ...], results: list[Any]) -> None:
         output.copy_(result.view(output.shape))
 
 
-def forward(layout: str | None, activation: Activation) -> Callable[..., None]:
-    def launch(x: Tensor, x_up: Tensor | None, y: Tensor) -> None:
-        if y.numel():
-            _write((y,), _run("forward", _matrices(x, x_up), layout=layout, activation=activation))
-
-    return launch
+def activate(options: Options, t: Activate) -> None:
+    if t.y.numel():
+        _write((t.y,), _run("forward", _matrices(t.gate, t.up), layout=options.layout, activation=options.activation))
 
 
-def backward(layout: str | None, activation: Activation) -> Callable[..., None]:
-    def launch(dy: Tensor, x: Tensor, x_up: Tensor | None, *outputs: Tensor | None) -> None:
-        if dy.numel():
-            wanted = tuple(output is not None for output in outputs)
-            _write(
-                outputs, _run("backward", _matrices(dy, x, x_up), layout=layout, activation=activation, wanted=wanted)
-            )
-
-    return launch
+def activate_backward(options: Options, t: ActivateBackward) -> None:
+    if t.dy.numel():
+        inputs, outputs = _matrices(t.dy, t.gate, t.up), (t.d_gate, t.d_up, t.y)
+        wanted = tuple(output is not None for output in outputs)
+        _write(outputs, _run("backward", inputs, layout=options.layout, activation=options.activation, wanted=wanted))
 
 
-def gate_up(layout: str | None, activation: Activation, may_decline: bool) -> Callable[..., bool]:
-    def launch(x: Tensor, w: Tensor, w_up: Any, b: Any, b_up: Any, y: Tensor, h: Any, h_up: Any) -> bool:
-        if not (x.numel() and y.numel()):
-            return False
-        results = _run("gate_up", [rows(x), w, w_up, b, b_up], layout=layout, activation=activation, keep=h is not None)
-        if layout and h is not None:
-            results[1:] = [pack(results[1], results[2], layout)]
-        _write((y, h, h_up), results)
-        return True
+def gate_up(options: Options, t: GateUp) -> None:
+    inputs, layout, keep = [rows(t.x), t.w_gate, t.w_up, t.b_gate, t.b_up], options.layout, t.h_gate is not None
+    y, *h = _run("gate_up", inputs, layout=layout, activation=options.activation, keep=keep)
+    _write((t.y, t.h_gate, t.h_up), [y, pack(h[0], h[1], layout)] if layout and keep else [y, *h])
 
-    return launch
+
+class PallasBackend(Backend):
+    @staticmethod
+    @takes("gate", "up", "y")
+    def activate(operands: Activate, options: Options) -> Plan[Activate]:
+        return functools.partial(activate, options)
+
+    @staticmethod
+    @takes("dy", "gate", "up", "d_gate", "d_up", "y")
+    def activate_backward(operands: ActivateBackward, options: Options) -> Plan[ActivateBackward]:
+        return functools.partial(activate_backward, options)
+
+    @staticmethod
+    @takes("x", "w_gate", "w_up", "b_gate", "b_up", "y", "h_gate", "h_up")
+    def gate_up(operands: GateUp, options: Options) -> Plan[GateUp]:
+        if not (operands.x.numel() and operands.y.numel()):
+            return Refusal("its kernel takes no empty tensor")
+        return functools.partial(gate_up, options)

@@ -23,7 +23,9 @@ class Constant(str):
     """An Activation's fields on a string. Triton wants to print, hash and serialise its compile-time arguments."""
 
 
-def constant(a: activation.Activation) -> Constant:
+def constant(a: activation.Activation | None) -> Constant | None:
+    if a is None:
+        return None
     text = Constant("_".join(map(str, vars(a).values())))
     vars(text).update(vars(a))
     return text
@@ -33,7 +35,7 @@ def constant(a: activation.Activation) -> Constant:
 def gated(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
     """y = act(gate) · (up + up_offset), after the clamps."""
     g, u = clamped(gate, up, ACT)
-    value, _ = value_and_slope(g, ACT)  # the compiler drops what only the slope needs
+    value, _ = value_and_slope(g, ACT)  # The compiler drops what only the slope needs.
     return value * u
 
 
@@ -64,7 +66,7 @@ def clamped(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tenso
 def value_and_slope(g: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tensor, ...]:
     if ACT.name == "relu":
         value = tl.where(g < 0, 0.0, g)
-        slope = tl.where(g > 0, 1.0, value)  # zero, or the NaN that came in
+        slope = tl.where(g > 0, 1.0, value)  # Elsewhere it is zero, or the NaN that came in.
     elif ACT.name == "gelu":
         cdf = 0.5 + 0.5 * tl.erf(g * SQRT_HALF)
         value, slope = g * cdf, cdf + g * tl.exp(-0.5 * g * g) * NORMAL_PEAK
@@ -81,13 +83,13 @@ def value_and_slope(g: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def sigmoid_and_slope(z: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    if ACT.approx and HAS_PTX:  # the interpreter has no assembly, and gets an exact form
+    if ACT.approx and HAS_PTX:  # The interpreter has no assembly, and gets an exact form.
         t = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * z], tl.float32, True, 1)
         s, ds = 0.5 + 0.5 * t, 0.25 - 0.25 * t * t
     elif ACT.alpha == 1:
         e = tl.exp2(z * -LOG2_E)
         s = reciprocal(1 + e)
-        ds = s * tl.where(z < 0, 1 - s, e * s)  # two forms of σ(−z), each where it neither cancels nor overflows
+        ds = s * tl.where(z < 0, 1 - s, e * s)  # Each form of σ(−z) is used where it is accurate.
     else:
         # The form above gives zero below z = −87, where a bfloat16 result still has digits, and gpt-oss gets there at
         # gate −51. This one has nothing that overflows, and takes twice the instructions.

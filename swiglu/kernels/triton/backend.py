@@ -1,11 +1,18 @@
-"""The `triton` back end."""
+"""The `triton` backend."""
 
-from swiglu.kernels.triton.backward import backward
-from swiglu.kernels.triton.down_backward import down_backward
-from swiglu.kernels.triton.flex_gate_up import flex_gate_up
-from swiglu.kernels.triton.flex_rows import flex_rows
-from swiglu.kernels.triton.flex_swiglu import flex_swiglu
-from swiglu.kernels.triton.forward import forward
-from swiglu.kernels.triton.gate_up import gate_up
+from swiglu.kernels.interface import Backend
+from swiglu.kernels.triton.backward import plan_backward
+from swiglu.kernels.triton.forward import plan_forward
+from swiglu.kernels.triton.gemm.down_backward import plan_down_backward
+from swiglu.kernels.triton.gemm.gate_up import plan_gate_up
+from swiglu.kernels.triton.quantize import plan_quantize
+from swiglu.kernels.triton.quantize_rows import plan_quantize_rows
 
-__all__ = ["backward", "down_backward", "flex_gate_up", "flex_rows", "flex_swiglu", "forward", "gate_up"]
+
+class TritonBackend(Backend):
+    activate = staticmethod(plan_forward)
+    activate_backward = staticmethod(plan_backward)
+    gate_up = staticmethod(plan_gate_up)
+    down_backward = staticmethod(plan_down_backward)
+    quantize = staticmethod(plan_quantize)
+    quantize_rows = staticmethod(plan_quantize_rows)

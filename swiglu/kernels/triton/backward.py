@@ -1,17 +1,16 @@
 """d_gate = dy · act′(gate) · (up + up_offset) and d_up = dy · act(gate), with the activation computed again.
 
-Three reads and two writes an element: 10 bytes in bfloat16. The MLP's backward has it write y as well.
+Three reads and two writes per element: 10 bytes in bfloat16. The MLP's backward has it write y as well.
 """
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from swiglu.activation import Activation
-from swiglu.kernels.triton import walk
+from swiglu.kernels.interface import ActivateBackward, Options, Plan, takes
 from swiglu.kernels.triton.activation import gated_backward
-from swiglu.kernels.triton.launch import Launcher, Plan
-from swiglu.kernels.triton.walk import load_gate_up, pointers, vectors
+from swiglu.kernels.triton.indexing import load_gate_up, plan_elementwise, pointers, vectors
+from swiglu.kernels.triton.launch import operand_names
+from swiglu.operands import unpacked
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -19,7 +18,7 @@ def swiglu_backward(
     dy_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     up_ptr: tl.tensor,
-    d_gate_ptr: tl.tensor,  # an output that is not wanted is None
+    d_gate_ptr: tl.tensor,  # An output that is not wanted is None.
     d_up_ptr: tl.tensor,
     y_ptr: tl.tensor,
     count: tl.tensor,
@@ -33,10 +32,10 @@ def swiglu_backward(
     VECTORS: tl.constexpr,
     LANES: tl.constexpr,
     PAIRED: tl.constexpr,
-    WIDE: tl.constexpr,
+    INT64: tl.constexpr,
     ACT: tl.constexpr,
 ) -> None:
-    index, mask = vectors(count, VECTORS, WIDE)
+    index, mask = vectors(count, VECTORS, INT64)
     dy = tl.load(pointers(dy_ptr, dy_strides, index, sizes, LANES, False), mask).to(tl.float32)
     gate, up = load_gate_up(gate_ptr, up_ptr, gate_strides, up_strides, index, mask, sizes, LANES, PAIRED)
     d_gate, d_up, y = gated_backward(dy, gate, up, ACT)
@@ -51,9 +50,6 @@ def swiglu_backward(
         tl.store(pointers(y_ptr, y_strides, index, sizes, LANES, False), y, mask)
 
 
-def backward(layout: str | None, activation: Activation) -> Launcher:
-    def plan(*views: Tensor | None) -> Plan | None:
-        order = next(output for output in views[3:] if output is not None)
-        return walk.plan(swiglu_backward, views, order, [1, 3] if layout == "interleaved" else [], activation)
-
-    return Launcher(plan, layout, pairs={1: -1, 3: -1})
+@takes(*operand_names(swiglu_backward))
+def plan_backward(operands: ActivateBackward, options: Options) -> Plan[ActivateBackward]:
+    return plan_elementwise(swiglu_backward, operands, options, order=unpacked(operands, options.layout).first_output)

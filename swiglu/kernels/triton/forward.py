@@ -1,14 +1,12 @@
-"""y = act(gate) · (up + up_offset). Two reads and one write an element: 6 bytes in bfloat16."""
+"""y = act(gate) · (up + up_offset). Two reads and one write per element: 6 bytes in bfloat16."""
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from swiglu.activation import Activation
-from swiglu.kernels.triton import walk
+from swiglu.kernels.interface import Activate, Options, Plan, takes
 from swiglu.kernels.triton.activation import gated
-from swiglu.kernels.triton.launch import Launcher, Plan
-from swiglu.kernels.triton.walk import load_gate_up, pointers, vectors
+from swiglu.kernels.triton.indexing import load_gate_up, plan_elementwise, pointers, vectors
+from swiglu.kernels.triton.launch import operand_names
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -24,16 +22,14 @@ def swiglu_forward(
     VECTORS: tl.constexpr,
     LANES: tl.constexpr,
     PAIRED: tl.constexpr,
-    WIDE: tl.constexpr,
+    INT64: tl.constexpr,
     ACT: tl.constexpr,
 ) -> None:
-    index, mask = vectors(count, VECTORS, WIDE)
+    index, mask = vectors(count, VECTORS, INT64)
     gate, up = load_gate_up(gate_ptr, up_ptr, gate_strides, up_strides, index, mask, sizes, LANES, PAIRED)
     tl.store(pointers(y_ptr, y_strides, index, sizes, LANES, False), gated(gate, up, ACT), mask)
 
 
-def forward(layout: str | None, activation: Activation) -> Launcher:
-    def plan(gate: Tensor, up: Tensor, y: Tensor) -> Plan | None:
-        return walk.plan(swiglu_forward, (gate, up, y), y, [0] if layout == "interleaved" else [], activation)
-
-    return Launcher(plan, layout, pairs={0: -1})
+@takes(*operand_names(swiglu_forward))
+def plan_forward(operands: Activate, options: Options) -> Plan[Activate]:
+    return plan_elementwise(swiglu_forward, operands, options, order=operands.y)

@@ -1,94 +1,124 @@
 """Launching a Triton kernel without paying for the same decisions twice.
 
 `kernel[grid](...)` works out on every call which compiled variant the arguments need, and that takes longer than a
-small kernel runs. A launcher only ever sees tensors of one signature, so its first call plans the launch and goes
-through `kernel[grid]`, and later calls hand fresh addresses to the kernel that this compiled.
+small kernel runs. A launcher only ever sees one signature, so its first call goes through `kernel[grid]`, and later
+calls hand fresh addresses to the kernel that this compiled. Every private name of Triton's runtime is in this file.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import _C
+from torch import Tensor
 from triton import knobs
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from swiglu.kernels.triton import interpreter
-from swiglu.layout import split_pairs
+from swiglu.kernels import launcher
+from swiglu.kernels.launcher import Launcher
+from swiglu.layout import rows
+from swiglu.operands import unpacked
+from swiglu.torch_internals import current_stream
 
 INTERPRETED: bool = knobs.runtime.interpret
 
-
-def gpu(device: torch.device) -> tuple[bool, int]:
-    """Whether the device is a Hopper, and its multiprocessor count. For other tensors the interpreter plays an H100."""
-    if device.type != "cuda":
-        return True, 132
-    properties = torch.cuda.get_device_properties(device)
-    # The interpreter copies each CUDA tensor to the host on its own, which breaks the distance between the weights.
-    return properties.major == 9 and not INTERPRETED, properties.multi_processor_count
+if INTERPRETED:
+    from swiglu.kernels.triton import interpreter
 
 
-class Plan:
-    """A kernel with its grid, and with every argument that follows the tensors.
+def is_hopper(device: torch.device) -> bool:
+    # The interpreter copies each CUDA tensor to the host on its own, which breaks the distance between two weights.
+    return launcher.is_hopper(device) and not (INTERPRETED and device.type == "cuda")
 
-    `describe`, if given, turns the tensors into the kernel's first arguments, for a kernel that takes descriptors.
-    """
+
+def operand_names(kernel: Any) -> list[str]:
+    """The operands that a kernel takes: the one called x goes to its parameter `x` or `x_ptr`."""
+    return [parameter.removesuffix("_ptr") for parameter in kernel.arg_names]
+
+
+class Pointer(NamedTuple):
+    """All that a tensor descriptor needs of a tensor."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+class Descriptor(NamedTuple):
+    """A TMA descriptor but for its address, which is that of the operand called `start`."""
+
+    start: str
+    shape: list[int]
+    strides: list[int]
+    block: list[int]
+    second: str | None = None  # If given, the descriptor has one more dimension, which steps to this operand.
+
+    def at(self, operands: Mapping[str, Any]) -> TensorDescriptor:
+        start = operands[self.start]
+        if self.second is None:
+            return TensorDescriptor(start, self.shape, self.strides, self.block)
+        distance = (operands[self.second].data_ptr() - start.data_ptr()) // start.dtype.itemsize
+        return TensorDescriptor(start, [2, *self.shape], [distance, *self.strides], [2, *self.block])
+
+
+def describe(name: str, operand: Tensor, block_rows: int, block_columns: int, spread: int = 1) -> Descriptor:
+    """For an operand with one row per token. `spread=2` takes in the elements between those of an interleaved view."""
+    matrix = rows(operand)
+    shape = [matrix.shape[0], matrix.shape[1] * spread]
+    return Descriptor(name, shape, [matrix.stride(0), 1], [block_rows, block_columns])
+
+
+class TritonLauncher(Launcher):
+    """Passes each operand to the parameter of its name, unless `arguments` has something else for that parameter."""
 
     def __init__(
-        self, kernel: Any, programs: int, *args: Any, describe: Callable[..., Any] | None = None, **options: int
+        self, kernel: Any, programs: int, operands: Any, layout: str | None, arguments: dict[str, Any], **options: int
     ) -> None:
-        self.kernel, self.programs, self.args, self.describe, self.options = kernel, programs, args, describe, options
+        super().__init__(operands, layout)
+        self.kernel, self.programs, self.options = kernel, programs, options
+        self.constants = [arguments.get(parameter) for parameter in kernel.arg_names]
+        self.descriptors = [(slot, each) for slot, each in enumerate(self.constants) if isinstance(each, Descriptor)]
+        self.pointers = [
+            (slot, self.names.index(name))
+            for slot, name in enumerate(operand_names(kernel))
+            if name in self.names and kernel.arg_names[slot] not in arguments
+        ]
+        self.compiled: Any = None  # This keeps the code loaded: Triton unloads it when the object is freed.
 
+    def launch(self, operands: Any, addresses: list[int]) -> None:
+        if self.descriptors and self.device >= 0:
+            # A descriptor is encoded by the driver, which needs a context. A new thread has none until this call.
+            torch.cuda.set_device(self.device)
+        if (compiled := self.compiled) is None or _is_profiled():
+            return self._launch_through_jit(operands)
+        arguments = self.constants.copy()
+        for slot, view in self.pointers:
+            arguments[slot] = addresses[view]
+        if self.descriptors:
+            pointers = dict(zip(self.names, map(Pointer, addresses, self.dtypes), strict=True))
+            for slot, descriptor in self.descriptors:
+                arguments[slot] = descriptor.at(pointers)
+        stream = current_stream(self.device)
+        compiled.run(self.programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *_NO_HOOKS, *arguments)
 
-class Launcher:
-    """Runs a kernel on the tensors' device and the current stream. A call returns False if there is no plan.
-
-    Args:
-        planner: Gets the first call's tensors, with each packed one split into its gate and up views.
-        layout: How the pairs are packed, if they are.
-        pairs: The position of each gate-up pair among the tensors, and the dimension that it would be packed along.
-    """
-
-    def __init__(self, planner: Callable[..., Plan | None], layout: str | None, pairs: dict[int, int]) -> None:
-        self.planner, self.layout, self.pairs = planner, layout, pairs
-        self.planned = False
-        self.compiled: tuple[Any, ...] | None = None
-
-    def __call__(self, *tensors: Any) -> bool:
-        # A launch hook means that Triton's own profiler is listening.
-        if self.compiled is None or self.device != _C._cuda_getDevice() or knobs.runtime.launch_enter_hook.calls:
-            return self._through_jit(tensors)
-        run, function, metadata, plan, halves = self.compiled
-        if plan.describe:
-            operands = plan.describe(*self._views(tensors))
-        else:
-            operands = [None if t is None else t.data_ptr() for t in tensors]
-            for i, gate, up in halves:
-                operands[i], operands[i + 1] = operands[i] + gate, operands[i] + up
-        stream = _C._cuda_getCurrentRawStream(self.device)
-        run(plan.programs, 1, 1, stream, function, metadata, None, None, None, *operands, *plan.args)
-        return True
-
-    def _through_jit(self, tensors: Sequence[Any]) -> bool:
-        if not self.planned:
-            self.plan, self.device = self.planner(*self._views(tensors)), tensors[0].get_device()
-            self.planned = True
-        if (plan := self.plan) is None:
-            return False
+    def _launch_through_jit(self, operands: Any) -> None:
         if INTERPRETED:
             interpreter.correct()
-        views = self._views(tensors)
-        with torch.cuda.device(self.device):  # -1, which CPU tensors report, changes nothing
-            operands = plan.describe(*views) if plan.describe else views
-            kernel = plan.kernel[(plan.programs,)](*operands, *plan.args, **plan.options)
-        if not INTERPRETED and kernel is not None:
-            # Each packed tensor's position, and how many bytes into it the two views start.
-            halves = [
-                (i, *(view.data_ptr() - tensors[i].data_ptr() for view in views[i : i + 2]))
-                for i in self.pairs
-                if views[i] is not tensors[i]
-            ]
-            self.compiled = kernel.run, kernel.function, kernel.packed_metadata, plan, halves
-        return True
+        views, arguments = unpacked(operands, self.layout)._asdict(), self.constants.copy()
+        for slot, view in self.pointers:
+            arguments[slot] = views[self.names[view]]
+        for slot, descriptor in self.descriptors:
+            arguments[slot] = descriptor.at(views)
+        compiled = self.kernel[(self.programs,)](*arguments, **self.options)
+        if all(hasattr(compiled, name) for name in ("run", "function", "packed_metadata")):
+            self.compiled = compiled
 
-    def _views(self, tensors: Sequence[Any]) -> list[Any]:
-        return split_pairs(tensors, self.layout, self.pairs)
+
+_NO_HOOKS = None, None, None  # The launch's metadata, and the hooks before and after it.
+
+
+def _is_profiled() -> bool:
+    """Whether a launch hook is set. Each is a chain of functions, unless someone has assigned a function or None."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))

@@ -1,10 +1,11 @@
-"""Products on Hopper, with the activation as their epilogue. Read the files in this order:
+"""GEMMs on Hopper, with the activation as their epilogue. Read the files in this order:
 
-- `tiles.py`: the sizes, and which to take.
-- `scheduler.py`: which block computes which tile.
+- `tiles.py`: the tile sizes.
+- `scheduler.py`: which thread block computes which tile.
 - `pipeline.py`: the ring of stages between the warp that loads and those that multiply.
 - `mainloop.py`: what the producer and the consumers do.
 - `kernel.py`: shared memory, the warps' roles, and the launch.
 - `staging.py`: from the accumulator's layout to that of memory.
-- `gate_up.py`, `down_backward.py` and `flex_gate_up.py`: the epilogues, and their launchers.
+- `epilogue.py`: the gate-up GEMM's epilogue, for 16 bits and FP8 alike.
+- `gate_up.py` and `down_backward.py`: the two GEMMs, and their planners.
 """

@@ -1,8 +1,8 @@
 """The ring of shared-memory stages between the producer and the consumers.
 
 Steps along K are numbered through all of a block's tiles, and step s uses stage s mod stages. Each stage has two
-mbarriers. `full` completes when the producer has arrived and the bytes that it announced have landed. `empty` completes
-when every warp that reads the stage has arrived.
+mbarriers. `full` completes when the producer has arrived and the bytes that it said to expect have landed. `empty`
+completes when every warp that reads the stage has arrived.
 
 A barrier completes once a lap of the ring, and a wait names the lap by its parity alone. So no one may wait for a step
 before the same stage's previous step has been loaded.
@@ -19,7 +19,7 @@ def create(ring: cute.Pointer, tile: Constexpr) -> None:
     if cute.arch.thread_idx()[0] == 0:
         for stage in range_constexpr(tile.stages):
             cute.arch.mbarrier_init(ring + stage, 1)
-            cute.arch.mbarrier_init(ring + tile.stages + stage, 4 if tile.turns else 8)
+            cute.arch.mbarrier_init(ring + tile.stages + stage, 4 if tile.ping_pong else 8)
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
 
@@ -29,8 +29,8 @@ def wait_until_empty(ring: cute.Pointer, tile: Tile, step: Uint32) -> None:
     cute.arch.mbarrier_wait(ring + tile.stages + step % tile.stages, (step // tile.stages + 1) % 2)
 
 
-def announce(ring: cute.Pointer, tile: Tile, step: Uint32) -> cute.Pointer:
-    """Say that a stage's bytes are coming. Returns the barrier that the loads must report to."""
+def expect_tx(ring: cute.Pointer, tile: Tile, step: Uint32) -> cute.Pointer:
+    """Arrive, and say how many bytes the stage expects. Returns the barrier that the loads must report to."""
     full = ring + step % tile.stages
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(full, tile.stage_bytes)
@@ -42,6 +42,6 @@ def wait_until_full(ring: cute.Pointer, tile: Tile, step: Uint32) -> None:
 
 
 def release(ring: cute.Pointer, tile: Tile, step: Uint32) -> None:
-    """This warp has read the stage."""
+    """Tell the producer that this warp has read the stage."""
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(ring + tile.stages + step % tile.stages)

@@ -1,17 +1,17 @@
-"""Which block computes which tile.
+"""Rasterisation: which thread block computes which tile.
 
-The grid is persistent: one block a multiprocessor, to which tiles are dealt like cards. They are numbered down the
-columns of a band of rows, so that those in flight at one time share tokens and weights in L2.
+The grid is persistent: one block per SM, to which tiles are dealt like cards. They are numbered down the columns of a
+group of GROUP_M tile rows, so that those in flight at one time share tokens and weights in L2.
 """
 
 from typing import NamedTuple
 
 from cutlass import Constexpr, Uint32, cute
 
-BAND = 8
+GROUP_M = 8
 
 
-class Place(NamedTuple):
+class TileCoordinate(NamedTuple):
     """Where a tile starts, in elements of the output."""
 
     row: Uint32
@@ -30,18 +30,18 @@ def count(shape: tuple[Uint32, Uint32], tile: tuple[int, int]) -> Uint32:
 
 
 @cute.jit
-def place(shape: tuple[Uint32, Uint32], tile: Constexpr, i: Uint32) -> Place:
-    """Of this block's i-th tile."""
+def coordinate(shape: tuple[Uint32, Uint32], tile: Constexpr, i: Uint32) -> TileCoordinate:
+    """Returns where this block's i-th tile starts."""
     rows, columns = _in_tiles(shape, tile)
     number = Uint32(cute.arch.block_idx()[0]) + i * Uint32(cute.arch.grid_dim()[0])
-    band, within = number // (BAND * columns), number % (BAND * columns)
-    height = min(rows - band * BAND, BAND)
-    row, column = band * BAND + within % height, within // height
-    if band % 2 == 1:  # walk back, so that a band starts on the weights that the last one left in L2
+    group, within = number // (GROUP_M * columns), number % (GROUP_M * columns)
+    height = min(rows - group * GROUP_M, GROUP_M)
+    row, column = group * GROUP_M + within % height, within // height
+    if group % 2 == 1:  # Go back, so that a group starts on the weights that the last one left in L2.
         column = columns - 1 - column
     row, column = row * tile[0], column * tile[1]
     last_row, last_column = max(shape[0], tile[0]) - tile[0], max(shape[1], tile[1]) - tile[1]
-    return Place(min(row, last_row), min(column, last_column), row, column)
+    return TileCoordinate(min(row, last_row), min(column, last_column), row, column)
 
 
 def _in_tiles(shape: tuple[Uint32, Uint32], tile: tuple[int, int]) -> list[Uint32]:

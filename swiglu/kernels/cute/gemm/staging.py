@@ -1,8 +1,8 @@
 """Between the accumulator's layout and that of memory.
 
-A warp holds 16 rows of each slab of 64, and a thread two neighbouring columns of every 8. Stored from there, each
-access would move 4 bytes and half fill a sector. So a warp passes a chunk of its rows at a time through a buffer of its
-own in shared memory. No other warp is involved, so an epilogue has no barrier.
+One wgmma computes a slab of 64 rows. A warp holds 16 of them, and a thread two neighbouring columns of every 8. Stored
+from there, each access would move 4 bytes and half fill a sector. So a warp passes a chunk of its rows at a time
+through a buffer of its own in shared memory. No other warp is involved, so an epilogue has no barrier.
 """
 
 import itertools
@@ -25,7 +25,7 @@ def lane() -> Uint32:
 
 
 def first_row() -> Uint32:
-    """This warp's, within a slab."""
+    """Returns this warp's first row within its warpgroup's 64 rows."""
     return Uint32(cute.arch.make_warp_uniform(cute.arch.warp_idx())) % 4 * ROWS
 
 
@@ -35,7 +35,7 @@ def chunk(accumulator: Tensor, slab: int, column: int, width: int) -> Tensor:
 
 
 def load_columns(vector: Tensor, start: Uint32, count: int) -> list[Any]:
-    """A value for each of a tile's columns, dealt out to the lanes, and whether that column exists."""
+    """Loads a value for each of a tile's columns, one per lane, and says whether that column exists."""
     mine = [start + first + lane() for first in range(0, count, 32)]
     return [(vector[vectors.clamp(i, vector.shape)], i < vector.shape) for i in mine]
 
@@ -61,15 +61,15 @@ def write(buffer: cute.Pointer, values: TensorSSA, neighbours: int = 2) -> Tenso
     rows = box(buffer, dtype, 2 * count)
     registers = cute.make_rmem_tensor(count, dtype)
     registers.store(values)
-    if dtype.width * neighbours == 32:  # stmatrix stores 16 × 16 at once, and each lane names half a row's address
+    if dtype.width * neighbours == 32:  # stmatrix stores 16 × 16 at once, and each lane addresses half a row.
         atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), dtype)
         for i in range(count // 8):
             half_row = as_vectors(rows, 8)[None, (2 * i + lane() // ROWS, lane() % ROWS)]
             cute.copy(atom, cute.local_tile(registers, (8,), (i,)), half_row)
     else:
         for i in range(count // neighbours):
-            place = as_vectors(rows, neighbours)[None, (i // 2 * 4 + lane() % 4, i % 2 * 8 + lane() // 4)]
-            cute.autovec_copy(cute.local_tile(registers, (neighbours,), (i,)), place)
+            destination = as_vectors(rows, neighbours)[None, (i // 2 * 4 + lane() % 4, i % 2 * 8 + lane() // 4)]
+            cute.autovec_copy(cute.local_tile(registers, (neighbours,), (i,)), destination)
     return rows
 
 
@@ -90,11 +90,11 @@ class Outbox:
     def send(self, copy: tma.Copy, row: Uint32, column: Uint32, values: TensorSSA, neighbours: int = 2) -> None:
         """Store this warp's rows of the chunk whose slab starts at (row, column)."""
         slots = len(self.slots)
-        if self.sent == 0 or self.sent >= slots:  # until the last tile's stores, or this slot's, have read their data
+        if self.sent == 0 or self.sent >= slots:  # Wait until the stores that last used this slot have read it.
             cute.arch.cp_async_bulk_wait_group(slots - 1 if self.sent else 0, read=True)
             cute.arch.sync_warp()
         rows = write(self.slots[self.sent % slots], values, neighbours)
-        cute.arch.fence_proxy("async.shared", space="cta")  # or TMA might not see what this thread wrote
+        cute.arch.fence_proxy("async.shared", space="cta")  # Otherwise TMA might not see what this thread wrote.
         cute.arch.sync_warp()
         tma.store(copy, (row + first_row(), column), rows)
         self.sent += 1

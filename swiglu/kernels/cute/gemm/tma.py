@@ -6,7 +6,7 @@ from cutlass import cute
 from cutlass.cute import Tensor
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-Copy = tuple[cute.CopyAtom, Tensor]  # a descriptor, and the matrix as coordinates
+Copy = tuple[cute.CopyAtom, Tensor]  # A descriptor, and the matrix as coordinates.
 
 
 def swizzled(dtype: Any, shape: tuple[int, ...], k_major: bool = True) -> cute.ComposedLayout:

@@ -1,5 +1,6 @@
-"""Every tile of the Hopper products, whether or not the cost model would pick it at a test's size."""
+"""Every tile of the Hopper GEMMs, whether or not the cost model would pick it at a test's size."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -8,43 +9,40 @@ from pathlib import Path
 
 import pytest
 import torch
-from contract.harness import GPT_OSS, Op, leaves, ops, verify
+from contract.harness import GPT_OSS, Op, launches, leaves, ops, verify
 from flex.harness import E4M3, E5M2, assert_quantised, layouts
 from flex.test_functions import Call
 
-from swiglu import backends, flex
-from swiglu.flex import ops as flex_ops
-from swiglu.ops import down, gate_up, inference, recompute
+from swiglu import flex
+from swiglu.kernels import backends, costs
 
 if not torch.cuda.is_available() or "cute" not in backends.defaults(torch.device("cuda"), torch.bfloat16):
     pytest.skip("needs a Hopper and CuTe DSL", allow_module_level=True)
 
-from swiglu.kernels.cute.gemm import operands, tiles
+from swiglu.kernels.cute.gemm import tiles
 
-# Less than one tile each way, and then several laps of the ring and several bands, with an overlap at each edge.
+# Less than one tile each way, and then several laps of the ring and several groups, with an overlap at each edge.
 SHAPES = ((67, 48, 16), (128 * 9 + 3, 304, 64 * 9 + 16))
 
 
 @pytest.fixture
 def only(monkeypatch):
-    """Makes a product take this tile, on three multiprocessors. Returns a list that grows with each such plan."""
+    """Makes GEMMs take this tile, on three SMs. Returns a function that counts its launches so far."""
+    monkeypatch.setattr(costs, "sm_count", lambda device: 3)
+    with contextlib.ExitStack() as stack:
 
-    def force(product, tile):
-        plans = []
-        monkeypatch.setattr(tiles, product, lambda *args: plans.append(args) or tile)
-        monkeypatch.setattr(operands, "multiprocessors", lambda device: 3)
-        for cache in (gate_up.forward, down.backward, recompute.backward, inference.mlp, flex_ops.gate_up):
-            monkeypatch.setattr(cache, "prepared", {})
-        monkeypatch.setattr(inference.mlp, "last", type(inference.mlp).last)
-        return plans
+        def force(record, tile):
+            stack.enter_context(costs.forced(tile))
+            started = stack.enter_context(launches())
+            return lambda: sum(type(t).__name__ == record and each.variant.config.tile == tile for each, t in started)
 
-    return force
+        yield force
 
 
 @ops("gate_up")
 @pytest.mark.parametrize("tile", tiles.GATE_UP, ids=str)
 def test_gate_up(op, tile, only):
-    plans = only("gate_up", tile)
+    count = only("GateUp", tile)
     for tokens, width, hidden in SHAPES:
         inputs = op.inputs((tokens,), width, hidden)
         y = verify(op, inputs, activation=GPT_OSS, backend="cute")[0]
@@ -52,34 +50,34 @@ def test_gate_up(op, tile, only):
         # Element by element too, which a few wrong columns cannot hide from, and without the stores of h.
         for got in (y, op(*inputs, activation=GPT_OSS, backend="cute")):
             torch.testing.assert_close(got.double(), want, rtol=2**-7, atol=1e-4)
-    assert len(plans) == 2 * len(SHAPES)
+    assert count() == 2 * len(SHAPES)
 
 
 @ops("mlp", "recompute", layouts=(None, "up_gate", "interleaved"))  # recompute writes the gradients over h
 @pytest.mark.parametrize("tile", tiles.DOWN_BACKWARD, ids=str)
 def test_down_backward(op, tile, only):
-    plans = only("down_backward", tile)
+    count = only("DownBackward", tile)
     for tokens, width, hidden in SHAPES:
         verify(op, op.inputs((tokens,), width, hidden), backend="cute", floor=0.25)
-    assert len(plans) == len(SHAPES)
+    assert count() == len(SHAPES)
 
 
 @layouts
-@pytest.mark.parametrize("tile", tiles.FP8, ids=str)
+@pytest.mark.parametrize("tile", tiles.GATE_UP_FP8, ids=str)
 @pytest.mark.parametrize(("per_row", "dtype", "out"), [(False, E4M3, E4M3), (True, E5M2, torch.float16)], ids=str)
-def test_flex_gate_up(layout, tile, per_row, dtype, out, only):
-    plans = only("flex_gate_up", tile)
+def test_gate_up_in_fp8(layout, tile, per_row, dtype, out, only):
+    count = only("GateUp", tile)
     for tokens, width, hidden in SHAPES:
         call = Call("gate_up", (tokens,), width, hidden, layout, per_row, bias=per_row, dtype=dtype)
         result = call(activation=GPT_OSS, expected_scale=0.005, out_dtype=out, backend="cute")
         assert_quantised(result, call.y(GPT_OSS), call.error)
-    assert len(plans) == len(SHAPES)
+    assert count() == len(SHAPES)
 
 
 def test_a_flex_call_that_it_has_no_kernel_for_is_refused():
-    with pytest.raises(RuntimeError, match="no flex_gate_up kernel for this call"):
+    with pytest.raises(RuntimeError, match="decode kernel is faster"):
         Call("gate_up")(expected_scale=1.0, backend="cute")
-    with pytest.raises(RuntimeError, match="no flex_swiglu kernel"):
+    with pytest.raises(RuntimeError, match="no such kernel"):
         flex.swiglu(torch.ones(4, device="cuda"), layout="gate_up", backend="cute")
 
 
@@ -104,4 +102,6 @@ def test_the_sanitizer_finds_nothing(tool):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has bounds of its own
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout[:3000] + result.stderr[-1000:]
-    assert f"{6 + 2 * (len(tiles.GATE_UP) + len(tiles.DOWN_BACKWARD) + len(tiles.FP8))} launches" in result.stdout
+    assert (
+        f"{6 + 2 * (len(tiles.GATE_UP) + len(tiles.DOWN_BACKWARD) + len(tiles.GATE_UP_FP8))} launches" in result.stdout
+    )

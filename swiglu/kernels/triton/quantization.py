@@ -1,32 +1,35 @@
-"""Measuring and rounding for the flexpoint kernels, as `swiglu.flex.ops` describes them.
+"""The amax and quantise steps, which the elementwise FP8 kernels and the GEMM's epilogue share.
 
 Magnitudes are compared as integers. The bit patterns of positive floats are in the same order as their values, with
 inf above them all and NaN above that, so an integer maximum keeps the NaN that a floating-point one would hide.
 """
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from swiglu.flex import tensor
-from swiglu.kernels.triton.launch import INTERPRETED, gpu
+from swiglu import formats
+from swiglu.kernels.interface import Quantization
+from swiglu.kernels.triton.launch import INTERPRETED, is_hopper
 
 INFINITY = tl.constexpr(0x7F800000)
-TINY = tl.constexpr(tensor.TINY)
+TINY = tl.constexpr(formats.TINY)
 
 
-def starts_early(device: torch.device) -> bool:
-    """Whether a kernel may be set up while the one before it ends: Hopper's programmatic dependent launch."""
-    return not INTERPRETED and gpu(device)[0]
+def has_pdl(device: torch.device) -> bool:
+    """Whether a kernel may be set up while the one before it ends: Hopper's programmatic dependent launch (PDL)."""
+    return not INTERPRETED and is_hopper(device)
 
 
 @triton.jit
-def await_predecessor(EARLY: tl.constexpr) -> None:
+def await_predecessor(PDL: tl.constexpr) -> None:
     """A kernel launched with `launch_pdl` calls this before it touches memory."""
-    if EARLY:
+    if PDL:
         gdc_wait()
-        gdc_launch_dependents()  # the next such kernel may be set up now; it will wait in its turn
+        gdc_launch_dependents()  # The next such kernel may now be set up, and will wait in its turn.
 
 
 @triton.jit
@@ -38,28 +41,47 @@ def magnitude(y: tl.tensor, FINITE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_of(largest: tl.tensor, MAX: tl.constexpr) -> tl.tensor:
+def scale_of(amax: tl.tensor, MAX: tl.constexpr) -> tl.tensor:
     """The scale that just fits a magnitude."""
-    value = tl.minimum(largest, INFINITY).to(tl.float32, bitcast=True)
+    value = tl.minimum(amax, INFINITY).to(tl.float32, bitcast=True)
     return tl.div_rn(value, tl.full((), MAX, tl.float32)) + TINY
 
 
 @triton.jit
 def inverse(scale: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.full((), 1, tl.float32), scale)  # `/` is only within two units in the last place
+    return tl.div_rn(tl.full((), 1, tl.float32), scale)  # `/` is only within two units in the last place.
 
 
-def converts_in_hardware(device: torch.device, saturate: bool, checksum: bool) -> bool:
-    """Whether to round to FP8 with the GPU's own instruction, which always saturates.
+def rounding_arguments(quantization: Quantization, device: torch.device, checksum: bool) -> dict[str, Any]:
+    """HARDWARE says whether to round to FP8 with the GPU's own instruction, which always saturates.
 
     Its result must go straight to memory: if a kernel also looks at those bytes, ptxas 12.8 and 12.9 may drop the
     conversion or never finish. And on Ada, Triton goes through float16, which rounds twice.
     """
-    return saturate and not checksum and gpu(device)[0]
+    hardware = quantization.saturate and not checksum and is_hopper(device)
+    return {"MAX": quantization.max, "SATURATE": quantization.saturate, "HARDWARE": hardware}
 
 
 @triton.jit
-def narrow(
+def quantize(
+    y: tl.tensor,
+    factor: tl.tensor,  # This is 1 / scale, or None if y is to be stored unscaled.
+    DTYPE: tl.constexpr,
+    MAX: tl.constexpr,
+    SATURATE: tl.constexpr,
+    HARDWARE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """What to store, and the values whose amax counts. A scale that is yet to be chosen has to fit what is stored."""
+    if factor is None:
+        stored = y.to(DTYPE)
+        y = stored.to(tl.float32)
+    else:
+        stored = downcast(y * factor, DTYPE, MAX, SATURATE, HARDWARE)
+    return stored, y
+
+
+@triton.jit
+def downcast(
     x: tl.tensor, DTYPE: tl.constexpr, MAX: tl.constexpr, SATURATE: tl.constexpr, HARDWARE: tl.constexpr
 ) -> tl.tensor:
     """Round float32 to nearest even."""
@@ -99,16 +121,16 @@ def bits_of(q: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def report(
-    largest_ptr: tl.tensor, largest: tl.tensor, checksum_ptr: tl.tensor, total: tl.tensor, MAX: tl.constexpr
+    actual_scale_ptr: tl.tensor, amax: tl.tensor, checksum_ptr: tl.tensor, checksum: tl.tensor, MAX: tl.constexpr
 ) -> None:
-    """One atomic a program for each. A maximum and a wrapping sum come out the same in any order."""
-    if largest_ptr is not None:
-        scale = scale_of(tl.max(largest), MAX).to(tl.int32, bitcast=True)
-        tl.atomic_max(largest_ptr.to(tl.pointer_type(tl.int32)), scale, sem="relaxed")
+    """A program makes one atomic for each. A maximum and a wrapping sum come out the same in any order."""
+    if actual_scale_ptr is not None:
+        scale = scale_of(tl.max(amax), MAX).to(tl.int32, bitcast=True)
+        tl.atomic_max(actual_scale_ptr.to(tl.pointer_type(tl.int32)), scale, sem="relaxed")
     if checksum_ptr is not None:
-        tl.atomic_add(checksum_ptr, tl.sum(total), sem="relaxed")
+        tl.atomic_add(checksum_ptr, tl.sum(checksum), sem="relaxed")
 
 
 @triton.jit
-def live_rows(live_ptr: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(live_ptr), 0), rows).to(rows.dtype)
+def live_rows(n_tokens_ptr: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(n_tokens_ptr), 0), rows).to(rows.dtype)

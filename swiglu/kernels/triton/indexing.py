@@ -1,42 +1,47 @@
-"""The Triton kernels' side of the walk that `kernels/walk.py` plans.
+"""The Triton kernels' side of the indexing that `kernels/indexing.py` plans.
 
 Triton vectorises only what it can prove aligned, and by itself it knows only multiples of 16. The host has worked out
 the widest vector that every address allows, and the kernel says so.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from swiglu.activation import Activation
+from swiglu.kernels import indexing
+from swiglu.kernels.interface import Launch, Options, nothing_to_do
 from swiglu.kernels.triton.activation import constant
-from swiglu.kernels.triton.launch import Plan
-from swiglu.kernels.walk import over
+from swiglu.kernels.triton.launch import TritonLauncher
+from swiglu.operands import unpacked
 
-# Measured on an H100: more elements a thread gain nothing on large tensors, and cost up to 1 µs on small ones.
+# Measured on an H100: more elements per thread gain nothing on large tensors, and cost up to 1 µs on small ones.
 WARPS = 4
-ELEMENTS_A_THREAD = 4  # or one vector, if that is more
+ELEMENTS_PER_THREAD = 4  # A thread takes one whole vector if that is more.
 
 
-def plan(
-    kernel: Any, views: Sequence[Tensor | None], order: Tensor, pairs: Sequence[int], activation: Activation
-) -> Plan | None:
-    """Launch a kernel that takes the views, `count`, `sizes`, their strides, VECTORS, LANES, PAIRED, WIDE and ACT."""
+def plan_elementwise(kernel: Any, operands: Any, options: Options, order: Tensor) -> Launch[Any]:
+    """A launcher for a kernel that indexes all its operands alike, in the memory order of the view `order`."""
     if order.numel() == 0:
-        return None
-    w = over(views, order, pairs)
-    vectors = 32 * WARPS * max(1, ELEMENTS_A_THREAD // w.lanes)
-    args = w.count, w.sizes, *w.strides, vectors, w.lanes, w.paired, w.wide, constant(activation)
-    return Plan(kernel, triton.cdiv(w.count, vectors), *args, num_warps=WARPS)
+        return nothing_to_do
+    index = indexing.plan(unpacked(operands, options.layout)._asdict(), order, options.layout)
+    vectors = 32 * WARPS * max(1, ELEMENTS_PER_THREAD // index.lanes)
+    arguments = indexing_arguments(index, vectors) | {"ACT": constant(options.activation)}
+    programs = triton.cdiv(index.count, vectors)
+    return TritonLauncher(kernel, programs, operands, options.layout, arguments, num_warps=WARPS)
+
+
+def indexing_arguments(index: indexing.Indexing, vectors: int) -> dict[str, Any]:
+    strides = {f"{name}_strides": steps for name, steps in index.strides.items()}
+    constants = {"VECTORS": vectors, "LANES": index.lanes, "PAIRED": index.paired, "INT64": index.int64}
+    return {"count": index.count, "sizes": index.sizes} | strides | constants
 
 
 @triton.jit
-def vectors(count: tl.tensor, VECTORS: tl.constexpr, WIDE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def vectors(count: tl.tensor, VECTORS: tl.constexpr, INT64: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The numbers of this program's vectors, and which of them exist. Every offset inherits the numbers' type."""
-    program = tl.program_id(0).to(tl.int64 if WIDE else tl.uint32)
+    program = tl.program_id(0).to(tl.int64 if INT64 else tl.uint32)
     index = program * VECTORS + tl.arange(0, VECTORS).to(program.dtype)
     return index, (index < count.to(index.dtype))[:, None]
 
@@ -60,7 +65,7 @@ def pointers(
     if WIDTH == 1:
         # Seeing that the vectors are neighbours, Triton would give a thread four in a row, and load them one by one.
         addresses = tl.max_contiguous(addresses, [1, 1])
-    # The promise matters only where the lanes are neighbours, and there `plan` has checked it.
+    # The promise matters only where the lanes are neighbours, and there the host has checked it.
     ALIGNMENT: tl.constexpr = WIDTH * base.dtype.element_ty.primitive_bitwidth // 8
     return tl.multiple_of(addresses + lane[None, :], [ALIGNMENT, ALIGNMENT])
 

@@ -1,4 +1,4 @@
-"""`mlp` without gradients remembers its last call. Whatever differs in the next one must be noticed."""
+"""Each op remembers its last call. Whatever differs in the next one must be noticed."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import swiglu
-from swiglu.ops import inference
+from swiglu.kernels import plans
 
 
 def plain(x, w_gate, w_up, w_down, b_gate, b_up, b_down, act=F.silu):
@@ -19,9 +19,9 @@ def plain(x, w_gate, w_up, w_down, b_gate, b_up, b_down, act=F.silu):
 def warm(monkeypatch):
     """Arguments that `mlp` has just seen, and a list that grows whenever it reads a signature afresh."""
     x, w_gate, w_up, w_down, b_gate, _, _ = Op("mlp", None).inputs((4,), 32, 32, torch.float32)
-    arguments, reads, signature = [x, w_gate, w_up, w_down, b_gate, None, None], [], inference.signature
+    arguments, reads, signature = [x, w_gate, w_up, w_down, b_gate, None, None], [], plans.signature
     swiglu.mlp(*arguments)
-    monkeypatch.setattr(inference, "signature", lambda tensors: reads.append(1) or signature(tensors))
+    monkeypatch.setattr(plans, "signature", lambda tensors: reads.append(1) or signature(tensors))
     return arguments, reads
 
 
@@ -72,14 +72,14 @@ def test_a_mode_sees_the_op(warm, base):
 
     with type("Recorder", (base,), {f"__torch_{'dispatch' if base is TorchDispatchMode else 'function'}__": record})():
         swiglu.mlp(*warm[0])
-    assert "swiglu.gate_up.default" in seen
+    assert "swiglu.mlp.default" in seen
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore")
 def test_a_tracer_sees_the_op(warm):
     (x, *rest), _ = warm
-    assert "swiglu::gate_up" in str(torch.jit.trace(lambda x: swiglu.mlp(x, *rest), x, check_trace=False).graph)
+    assert "swiglu::mlp" in str(torch.jit.trace(lambda x: swiglu.mlp(x, *rest), x, check_trace=False).graph)
 
 
 def test_a_transform_sees_the_op(warm):

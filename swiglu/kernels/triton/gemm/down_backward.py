@@ -1,23 +1,20 @@
 """dy = d_out·Wd on Hopper, with the activation's backward as its epilogue: d_gate, d_up and y again, in one pass.
 
-dy never reaches memory, which leaves two reads and three writes an element where the separate kernels make seven.
+dy never reaches memory, which leaves two reads and three writes per element where the separate kernels make seven.
 """
-
-import functools
 
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from swiglu.activation import Activation
-from swiglu.kernels.triton import tiles
+from swiglu.kernels import costs
+from swiglu.kernels.interface import DownBackward, Options, Plan, Refusal, takes
 from swiglu.kernels.triton.activation import constant, gated_backward
-from swiglu.kernels.triton.epilogue import halves
-from swiglu.kernels.triton.gate_up_tma import descriptor
-from swiglu.kernels.triton.launch import Launcher, Plan, gpu
-from swiglu.kernels.triton.tiles import tile_corner
+from swiglu.kernels.triton.gemm import tiles
+from swiglu.kernels.triton.gemm.epilogue import halves
+from swiglu.kernels.triton.gemm.scheduler import tile_coordinate
+from swiglu.kernels.triton.launch import TritonLauncher, describe, is_hopper, operand_names
 from swiglu.layout import addressable, are_dense, rows
+from swiglu.operands import unpacked
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -28,11 +25,11 @@ def swiglu_down_backward(
     up_ptr: tl.tensor,
     d_gate_ptr: tl.tensor,
     d_up_ptr: tl.tensor,
-    y_ptr: tl.tensor,  # None if y is not wanted
+    y_ptr: tl.tensor,  # This is None if y is not wanted.
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    h_stride: tl.tensor,  # from row to row, in gate, up and their gradients
+    h_stride: tl.tensor,  # This leads from row to row in gate, up and their gradients.
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -40,7 +37,7 @@ def swiglu_down_backward(
     ACT: tl.constexpr,
 ) -> None:
     for tile in tl.range(tl.program_id(0), tl.cdiv(M, BM) * tl.cdiv(N, BN), tl.num_programs(0), flatten=True):
-        row, col = tile_corner(tile, M, N, BM, BN)
+        row, col = tile_coordinate(tile, M, N, BM, BN)
         acc = tl.zeros((BM, BN), tl.float32)
         for k in range(tl.cdiv(K, BK)):
             acc = tl.dot(d_out.load([row, k * BK]), w_down.load([k * BK, col]), acc)
@@ -82,33 +79,32 @@ def offsets(
     return down * stride + across, (row + down < M) & (across < N * SPREAD)
 
 
-def down_backward(layout: str | None, activation: Activation, may_decline: bool) -> Launcher:
-    return Launcher(functools.partial(_plan, layout, activation, may_decline), layout, pairs={2: -1, 4: -1})
-
-
-def _plan(
-    layout: str | None, activation: Activation, may_decline: bool, d_out: Tensor, w_down: Tensor, *views: Tensor | None
-) -> Plan | None:
-    m, (k, n), tile = d_out.shape[:-1].numel(), w_down.shape, tiles.DOWN_BACKWARD
-    hopper, multiprocessors = gpu(d_out.device)
-    h_stride, step = 2 * n if layout else n, 2 if layout == "interleaved" else 1
-    if (
-        not (
-            hopper
-            and d_out.element_size() == 2
-            and 0 < min(m, n, k) <= max(m, k, n * 2 * tile.m) < 2**30
-            and n % 16 == 0  # or Triton cannot tell that the rows of h are aligned
-            and d_out.is_contiguous()
-            and addressable(rows(d_out))
-            and addressable(w_down)
-            and are_dense(views[:4], layout)
-        )
-        or (may_decline and not tiles.down_backward_beats_cublas(m, n, k, multiprocessors))
-    ):
-        return None
-
-    def describe(d_out: Tensor, w_down: Tensor, *views: Tensor | None) -> list[TensorDescriptor | Tensor | None]:
-        return [descriptor(d_out, tile.m, tile.k), descriptor(w_down, tile.k, tile.n), *views]
-
-    args = m, n, k, h_stride, tile.m, tile.n, tile.k, step == 2, constant(activation)
-    return Plan(swiglu_down_backward, min(tile.cover(m, n), multiprocessors), *args, describe=describe, **tile.options)
+@takes(*operand_names(swiglu_down_backward))
+def plan_down_backward(operands: DownBackward, options: Options) -> Plan[DownBackward]:
+    t, problem = unpacked(operands, options.layout), costs.down_backward_problem(operands)
+    m, (k, n) = problem.m, t.w_down.shape
+    if not (is_hopper(t.d_out.device) and t.d_out.element_size() == 2):
+        return Refusal("its kernel needs a Hopper, and 16 bits")
+    if not 0 < min(m, n, k) <= max(m, k, 2 * n * tiles.DOWN_BACKWARD[0].m) < 2**30:
+        return Refusal("a size is zero, or is too large for 32-bit offsets within a tile")
+    # Triton can tell that the rows of gate and up are aligned only if the width is a multiple of 16.
+    aligned = n % 16 == 0 and t.d_out.is_contiguous() and addressable(rows(t.d_out)) and addressable(t.w_down)
+    if not (aligned and are_dense((t.gate, t.up, t.d_gate, t.d_up), options.layout)):
+        return Refusal("its kernel needs contiguous, aligned rows")
+    if (tile := costs.fastest(problem, tiles.DOWN_BACKWARD, costs.rival(options))) is None:
+        return costs.SLOWER
+    arguments = dict(
+        d_out=describe("d_out", t.d_out, tile.m, tile.k),
+        w_down=describe("w_down", t.w_down, tile.k, tile.n),
+        M=m,
+        N=n,
+        K=k,
+        h_stride=2 * n if options.layout else n,
+        BM=tile.m,
+        BN=tile.n,
+        BK=tile.k,
+        PAIRED=options.layout == "interleaved",
+        ACT=constant(options.activation),
+    )
+    programs, resources = min(tile.tile_count(problem), problem.sm_count), tile.resources
+    return TritonLauncher(swiglu_down_backward, programs, operands, options.layout, arguments, **resources)

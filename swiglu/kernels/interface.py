@@ -1,0 +1,183 @@
+"""What a backend is asked to plan: each kernel's operands, the options, and the two possible answers.
+
+Outputs are operands too, which the caller has allocated. A launcher only ever gets operands with the signature that it
+was planned for: the same shapes, strides, dtypes, device, and addresses modulo 16.
+"""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from swiglu.activation import Activation
+from swiglu.operands import Axes
+
+
+class Activate(NamedTuple):
+    """y = act(gate) · up."""
+
+    gate: Annotated[Tensor, Axes("... gate")]
+    up: Annotated[Tensor | None, Axes("... up")]
+    y: Annotated[Tensor, Axes("... width")]
+
+
+class ActivateBackward(NamedTuple):
+    """The gradients of gate and up, and y again. Each output may be None, or may be one of the inputs."""
+
+    dy: Annotated[Tensor, Axes("... width")]
+    gate: Annotated[Tensor, Axes("... gate")]
+    up: Annotated[Tensor | None, Axes("... up")]
+    d_gate: Annotated[Tensor | None, Axes("... gate")]
+    d_up: Annotated[Tensor | None, Axes("... up")]
+    y: Annotated[Tensor | None, Axes("... width")] = None
+
+    @property
+    def first_output(self) -> Tensor:
+        return next(output for output in (self.d_gate, self.d_up, self.y) if output is not None)
+
+
+class GateUp(NamedTuple):
+    """The gate-up GEMM. Its epilogue takes each of these steps only if the step's operands are given.
+
+    1. Scale the accumulators, if x and the weights are FP8. The weights have one scale, or one per channel.
+    2. Add the biases.
+    3. Save the pre-activations, h.
+    4. Activate.
+    5. Measure the amax, and quantise y, as `Quantize` describes.
+    """
+
+    x: Annotated[Tensor, Axes("... hidden")]
+    w_gate: Annotated[Tensor, Axes("gate hidden")]
+    w_up: Annotated[Tensor | None, Axes("up hidden")]
+    b_gate: Annotated[Tensor | None, Axes("gate")]
+    b_up: Annotated[Tensor | None, Axes("up")]
+    y: Annotated[Tensor, Axes("... width")]
+    h_gate: Annotated[Tensor | None, Axes("... gate")] = None
+    h_up: Annotated[Tensor | None, Axes("... up")] = None
+    x_scale: Annotated[Tensor | None, Axes("... 1", or_scalar=True)] = None  # It is contiguous.
+    w_scale: Annotated[Tensor | None, Axes("")] = None
+    w_gate_scale: Annotated[Tensor | None, Axes("gate 1")] = None
+    w_up_scale: Annotated[Tensor | None, Axes("up 1")] = None
+    y_scale: Annotated[Tensor | None, Axes("")] = None
+    n_tokens: Annotated[Tensor | None, Axes("")] = None
+    actual_scale: Annotated[Tensor | None, Axes("")] = None
+    checksum: Annotated[Tensor | None, Axes("")] = None
+
+
+class DownBackward(NamedTuple):
+    """The down projection's dgrad, dy = d_out · w_down, with `ActivateBackward` as its epilogue."""
+
+    d_out: Annotated[Tensor, Axes("... out")]
+    w_down: Annotated[Tensor, Axes("out width")]
+    gate: Annotated[Tensor, Axes("... gate")]
+    up: Annotated[Tensor | None, Axes("... up")]
+    d_gate: Annotated[Tensor, Axes("... gate")]
+    d_up: Annotated[Tensor | None, Axes("... up")]
+    y: Annotated[Tensor | None, Axes("... width")]
+
+
+class Quantize(NamedTuple):
+    """y / `y_scale`, rounded into y's dtype. y is act(gate) · up, or is `gate` itself if there is no activation.
+
+    `actual_scale` is raised to amax / MAX + 1e-30, and the output's bit patterns are added to `checksum`. With no
+    `y_scale` the call measures one: the amax then leaves out NaN and inf, and y, if it is given, is stored unscaled.
+    Only the first `n_tokens` rows are read and counted.
+    """
+
+    gate: Annotated[Tensor, Axes("... gate")]
+    up: Annotated[Tensor | None, Axes("... up")]
+    x_scale: Annotated[Tensor | None, Axes("... 1", or_scalar=True)]  # It is contiguous, and scales gate and up.
+    y_scale: Annotated[Tensor | None, Axes("")]
+    n_tokens: Annotated[Tensor | None, Axes("")]
+    y: Annotated[Tensor | None, Axes("... width")]
+    actual_scale: Annotated[Tensor | None, Axes("")]
+    checksum: Annotated[Tensor | None, Axes("")]
+
+
+class QuantizeRows(NamedTuple):
+    """Each row of a matrix over its own scale: the one in `y_scale`, or else one that goes to `measured_scale`."""
+
+    x: Annotated[Tensor, Axes("... width")]
+    y_scale: Annotated[Tensor | None, Axes("... 1")]  # This and the two below are contiguous.
+    y: Annotated[Tensor, Axes("... width")]
+    measured_scale: Annotated[Tensor | None, Axes("... 1")]
+
+
+class Quantization(NamedTuple):
+    dtype: torch.dtype  # Scales are measured for this dtype, whose largest value is MAX.
+    saturate: bool = True
+    zero_dead_rows: bool = False  # Otherwise, the output's rows past `n_tokens` are left alone.
+    finite_only: bool = True  # Otherwise, a row that holds an inf or a NaN is measured to have an infinite scale.
+
+    @property
+    def max(self) -> float:
+        return torch.finfo(self.dtype).max
+
+
+class Options(NamedTuple):
+    activation: Activation | None
+    layout: str | None
+    quantization: Quantization | None = None
+    only_if_faster: bool = False  # A fused GEMM is to refuse a shape at which cuBLAS and an elementwise kernel win.
+
+
+class Refusal(NamedTuple):
+    reason: str
+
+
+Operands = TypeVar("Operands", bound=tuple[Any, ...])
+Launch = Callable[[Operands], object]
+Plan = Launch[Operands] | Refusal
+
+_NO_KERNEL = Refusal("it has no such kernel")
+
+
+class Backend(Protocol):
+    """A backend subclasses this, and overrides what it has kernels for. The first two are required."""
+
+    def __init_subclass__(cls) -> None:
+        if unknown := [name for name in vars(cls) if not name.startswith("_") and name not in vars(Backend)]:
+            raise TypeError(f"{cls.__name__}.{unknown[0]} is none of the kernels that a backend is asked for")
+        super().__init_subclass__()
+
+    @abstractmethod
+    def activate(self, operands: Activate, options: Options) -> Plan[Activate]: ...
+
+    @abstractmethod
+    def activate_backward(self, operands: ActivateBackward, options: Options) -> Plan[ActivateBackward]: ...
+
+    def gate_up(self, operands: GateUp, options: Options) -> Plan[GateUp]:
+        return _NO_KERNEL
+
+    def down_backward(self, operands: DownBackward, options: Options) -> Plan[DownBackward]:
+        return _NO_KERNEL
+
+    def quantize(self, operands: Quantize, options: Options) -> Plan[Quantize]:
+        return _NO_KERNEL
+
+    def quantize_rows(self, operands: QuantizeRows, options: Options) -> Plan[QuantizeRows]:
+        return _NO_KERNEL
+
+
+Planner = TypeVar("Planner", bound=Callable[..., Any])
+
+
+def takes(*names: str) -> Callable[[Planner], Planner]:
+    """Makes a planner refuse a call that has any other operand, so that no kernel ever ignores one."""
+
+    def decorate(planner: Planner) -> Any:
+        @functools.wraps(planner)
+        def checked(operands: Any, options: Options) -> Any:
+            others = [name for name, tensor in operands._asdict().items() if tensor is not None and name not in names]
+            return Refusal(f"its kernel takes no {others[0]}") if others else planner(operands, options)
+
+        return checked
+
+    return decorate
+
+
+def nothing_to_do(operands: tuple[Any, ...]) -> None:
+    """The launcher for an empty output."""

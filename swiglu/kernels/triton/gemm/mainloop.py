@@ -1,0 +1,87 @@
+"""The gate-up GEMM's loop along K, once with TMA loads and once with pointer loads.
+
+Each step feeds a block of both weights to one wide `tl.dot`, whose accumulator is split into gate and up at the end.
+Two accumulators would need two dots per step, and ptxas then makes every wgmma wait for the one before it.
+
+Hopper's FP8 tensor cores truncate their running sum, which loses 7% over 4096 terms of one sign. So FP8 asks for
+accumulator promotion: each step starts from zero, and is added to the total in float32.
+"""
+
+import triton
+import triton.language as tl
+
+from swiglu.kernels.triton.gemm.epilogue import halves
+
+
+@triton.jit
+def tma_mainloop(
+    x: tl.tensor,
+    w: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    K: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    UP_FIRST: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The gate and up tiles that start at (row, col).
+
+    Both weights fit one descriptor, [2, N, K], whose outer stride is the distance from one to the other. That holds
+    for stacked weights, interleaved ones and separate allocations alike, so nothing is repacked.
+    """
+    PROMOTE_EVERY: tl.constexpr = BK if x.dtype.primitive_bitwidth == 8 else None
+    acc = tl.zeros((BM, 2 * BN), tl.float32)
+    for k in range(tl.cdiv(K, BK)):
+        tokens, both = x.load([row, k * BK]), w.load([0, col, k * BK]).reshape(2 * BN, BK)
+        acc = tl.dot(tokens, both.T, acc, max_num_imprecise_acc=PROMOTE_EVERY)
+    gate, up = halves(acc)
+    if UP_FIRST:
+        gate, up = up, gate
+    return gate, up
+
+
+@triton.jit
+def pointer_mainloop(
+    x_ptr: tl.tensor,
+    w_gate_ptr: tl.tensor,
+    w_up_ptr: tl.tensor,
+    x_strides: tl.tuple,
+    w_gate_strides: tl.tuple,
+    w_up_strides: tl.tuple,  # The two weights have the same stride along K.
+    row: tl.tensor,
+    col: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    W_ALIGNMENT: tl.constexpr,  # Every row of both weights starts on a multiple of this many bytes.
+    DECODE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The same for any NVIDIA GPU, any strides and any alignment.
+
+    The accumulator's columns alternate between a row of Wg and the same row of Wu, which puts each gate and its up in
+    the registers of one thread. The tensor cores want 64 rows on the left and only 8 columns on the right, so DECODE
+    computes the transpose, W·xᵀ, and pads to no more than 16 tokens.
+    """
+    PROMOTE_EVERY: tl.constexpr = BK if x_ptr.dtype.element_ty.primitive_bitwidth == 8 else None
+    rows, j, ks = row + tl.arange(0, BM), tl.arange(0, 2 * BN), tl.arange(0, BK)
+    cols, is_up = (col + j // 2).to(tl.int64), j % 2 == 1
+    x_rows = x_ptr + rows.to(tl.int64) * x_strides[0]
+    w_rows = tl.where(is_up, w_up_ptr + cols * w_up_strides[0], w_gate_ptr + cols * w_gate_strides[0])
+    w_rows = tl.multiple_of(w_rows, W_ALIGNMENT)  # Triton 3.8 forgets this in the choice between two pointers.
+    acc = tl.zeros((2 * BN, BM) if DECODE else (BM, 2 * BN), tl.float32)
+    for start in range(0, K, BK):
+        k = (start + ks)[None, :]
+        x = tl.load(x_rows[:, None] + k.to(tl.int64) * x_strides[1], (rows < M)[:, None] & (k < K), other=0.0)
+        w = tl.load(w_rows[:, None] + k.to(tl.int64) * w_gate_strides[1], (cols < N)[:, None] & (k < K), other=0.0)
+        if DECODE:
+            acc = tl.dot(w, x.T, acc, input_precision=PRECISION, max_num_imprecise_acc=PROMOTE_EVERY)
+        else:
+            acc = tl.dot(x, w.T, acc, input_precision=PRECISION, max_num_imprecise_acc=PROMOTE_EVERY)
+    if DECODE:
+        acc = acc.T
+    return tl.split(tl.reshape(acc, (BM, BN, 2)))

@@ -1,0 +1,59 @@
+"""The tiles of the Triton GEMMs, and which one a shape gets. `kernels/costs.py` holds what they cost."""
+
+from typing import NamedTuple
+
+from swiglu.kernels import costs
+from swiglu.kernels.costs import Problem, Unfused
+
+
+class Tile(NamedTuple):
+    loader: str  # "tma", "pointers" or "decode"
+    m: int  # Tokens.
+    n: int  # The accumulator's columns, which in the gate-up GEMM are gate and up together.
+    k: int
+    warps: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        return f"triton {self.loader} {self.m}x{self.n}x{self.k}"
+
+    @property
+    def resources(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+    def tile_count(self, problem: Problem) -> int:
+        return costs.tile_count(self.m, self.n, problem)
+
+    def waves(self, problem: Problem) -> int:
+        return costs.whole_waves(self.tile_count(problem), problem)
+
+
+# These fit 99 KiB of shared memory, the least that a GPU of compute capability 8.0 or newer gives a program.
+DECODE = (Tile("decode", 16, 64, 128, 4, 4), Tile("decode", 32, 64, 128, 4, 4), Tile("decode", 64, 64, 128, 4, 3))
+POINTERS = Tile("pointers", 128, 128, 64, 8, 3)
+FLOAT32 = Tile("pointers", 32, 64, 32, 4, 3)
+
+GATE_UP = (Tile("tma", 128, 256, 64, 8, 4), Tile("tma", 128, 128, 64, 8, 6), Tile("tma", 64, 128, 128, 4, 4))
+# Accumulator promotion takes a second accumulator, for which a tile of 256 columns has no registers. It also waits for
+# the tensor cores after every step, which favours long steps.
+GATE_UP_FP8 = (Tile("tma", 128, 128, 256, 8, 3), Tile("tma", 128, 128, 128, 8, 6), Tile("tma", 64, 128, 256, 4, 4))
+DOWN_BACKWARD = (Tile("tma", 128, 256, 64, 8, 4),)
+
+
+def gate_up(problem: Problem, itemsize: int, tma: bool, rival: Unfused | None) -> Tile | None:
+    """The fastest tile for the gate-up GEMM, or None if `rival` is given and is faster."""
+    if itemsize <= 2 and problem.m <= DECODE[-1].m:
+        return _for_itemsize(next(tile for tile in DECODE if problem.m <= tile.m), itemsize)
+    if itemsize <= 2 and tma:
+        return costs.fastest(problem, GATE_UP if itemsize == 2 else GATE_UP_FP8, rival)
+    return None if rival else without_tma(itemsize)
+
+
+def without_tma(itemsize: int) -> Tile:
+    return FLOAT32 if itemsize == 4 else _for_itemsize(POINTERS, itemsize)
+
+
+def _for_itemsize(tile: Tile, itemsize: int) -> Tile:
+    """A step of FP8 takes twice as many elements as one of 16 bits, so that it moves the same bytes."""
+    return tile._replace(k=tile.k * 2 // itemsize)

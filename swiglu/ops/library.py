@@ -1,0 +1,159 @@
+"""Registers an op with `torch.library` and with autograd, from what its class declares."""
+
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from swiglu import torch_internals
+from swiglu.ops.operator import Op, Tensors, needs_grad
+from swiglu.ops.schema import Schema
+from swiglu.torch_internals import is_transformed, is_watched
+
+OPS: dict[str, type[Op]] = {}
+_LIBRARY = torch.library.Library("swiglu", "DEF")
+
+OpClass = TypeVar("OpClass", bound=type[Op])
+
+
+def register(op: OpClass) -> OpClass:
+    """Decorates a subclass of `Op[Operands, Options, Outputs]`, and defines `torch.ops.swiglu.NAME`."""
+    op.schema = Schema(*typing.get_args(op.__orig_bases__[0]))  # type: ignore[attr-defined]
+    _LIBRARY.define(f"{op.name}{op.schema}", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    op.torch_op = getattr(torch.ops.swiglu, op.name).default
+    kernels, rule = Kernels(op), AutogradRule(op)
+    _LIBRARY.impl(op.name, kernels.compute, "CompositeExplicitAutograd")
+    _LIBRARY.impl(op.name, torch_internals.functionalised(kernels.compute_afresh), "XLA")
+    _LIBRARY.impl(op.name, kernels.in_torch, "Batched")  # `is_grads_batched` uses torch's older vmap.
+    torch.library.register_fake(op.torch_op, kernels.fake, lib=_LIBRARY)
+    if not any(field.written for field in op.schema.fields):
+        _LIBRARY.impl(op.name, kernels.autograd, "Autograd")
+        torch.library.register_vmap(op.torch_op, kernels.vmap, lib=_LIBRARY)
+    op.with_autograd = torch_internals.bare_apply(rule.around_plan())
+    op.transformable = rule.around_torch_op().apply
+    OPS[op.name] = op
+    return op
+
+
+class Kernels:
+    """What torch's dispatcher calls, with an op's flat arguments."""
+
+    def __init__(self, op: type[Op]) -> None:
+        self.op = op
+
+    def compute(self, *arguments: Any) -> Any:
+        t, o = self.op.schema.unflatten(arguments)
+        return (self.op.find_plan(t, o) or self.op(t, o)).run(t)
+
+    def compute_afresh(self, *arguments: Any) -> Any:
+        t, o = self.op.schema.unflatten(arguments)
+        return self.op(t, o).run(t)
+
+    def in_torch(self, *arguments: Any) -> Any:
+        return self.op.in_torch(*self.op.schema.unflatten(arguments))
+
+    def fake(self, *arguments: Any) -> Any:
+        return self.op.allocate(*self.op.schema.unflatten(arguments))
+
+    def autograd(self, *arguments: Any) -> Any:
+        op, (t, o) = self.op, self.op.schema.unflatten(arguments)
+        wants_gradients = needs_grad(t)
+        # A compiled graph arrives here on every call. torch.library.register_autograd would dispatch once more.
+        if not (wants_gradients or is_watched()) and (plan := op.find_plan(t, o)):
+            return plan.run(t)
+        if torch_internals.is_exporting_to_onnx():
+            return op.in_torch(t, o)
+        if is_transformed() and any(map(_has_tangent, t)):
+            raise NotImplementedError("swiglu's kernels have no jvp; the functions in swiglu.reference do")
+        torch_internals.teach_flop_counters(op.torch_op, op.count_flops)
+        if wants_gradients:
+            output = op.transformable(*arguments)
+            return list(output) if isinstance(output, tuple) else output
+        with torch_internals.below_autograd():
+            return op.torch_op(*arguments)
+
+    def vmap(self, info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, int]:
+        dims, fields = [dim if isinstance(dim, int) else None for dim in in_dims], self.op.schema.fields
+        operands = list(zip(fields, arguments, dims, strict=False))
+        if self.op.outputs_are_per_token and all(field.per_token or dim is None for field, _, dim in operands):
+            # The batch is just one more leading dimension.
+            batched = [
+                _batch_first(t, dim, info.batch_size) if field.per_token and t is not None else t
+                for field, t, dim in operands
+            ]
+            return self.op.torch_op(*batched, *arguments[len(fields) :]), 0
+        outputs = [
+            self.op.torch_op(*(a if dim is None else a.select(dim, i) for a, dim in zip(arguments, dims, strict=True)))
+            for i in range(info.batch_size)
+        ]
+        if isinstance(outputs[0], Tensor):
+            return torch.stack(outputs), 0
+        return [torch.stack(output) for output in zip(*outputs, strict=True)], 0
+
+
+def _batch_first(t: Tensor, dim: int | None, size: int) -> Tensor:
+    return t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0)
+
+
+def _has_tangent(t: Tensor | None) -> bool:
+    # Forward mode has only level 0, and a compiled graph enters it without telling `forward_ad`.
+    return t is not None and not t.is_inference() and forward_ad.unpack_dual(t, level=0).tangent is not None
+
+
+class AutogradRule:
+    """An op's `save` and `gradient`, as an `autograd.Function` for each of the two routes."""
+
+    def __init__(self, op: type[Op]) -> None:
+        self.op = op
+
+    def around_plan(self) -> Any:
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            plan, t, o = arguments[-1]
+            output = _as_function_output(plan.run(t))
+            self.save(ctx, t, o, output)
+            return output
+
+        def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
+            return self.backward(ctx, grads)
+
+        return self._function(forward, backward)
+
+    def around_torch_op(self) -> Any:
+        def forward(*arguments: Any) -> Any:
+            return _as_function_output(self.op.torch_op(*arguments))
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            self.save(ctx, *self.op.schema.unflatten(inputs), output)
+
+        def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
+            return self.backward(ctx, grads)
+
+        return self._function(forward, setup_context, backward)
+
+    def save(self, ctx: Any, t: Any, o: Any, output: Any) -> None:
+        ctx.options, outputs = o, output if isinstance(output, tuple) else (output,)
+        ctx.set_materialize_grads(len(outputs) == 1)  # An output that goes unused should cost no tensor of zeros.
+        ctx.save_for_backward(*self.op.save(t, o, outputs, t._make(ctx.needs_input_grad[: len(t)])))
+
+    def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Tensors:
+        op, names, needed = self.op, self.op.schema.operands._fields, ctx.needs_input_grad
+        wanted = needed[: len(names)]
+        if op.gradients_are_gemms and not torch.compiler.is_compiling() and not is_transformed():
+            # `needs_input_grad` was settled in the forward pass, but `autograd.grad(y, x)` asks for fewer.
+            nodes = iter([node for node, _ in ctx.next_functions if node is not None])
+            wanted = [want and torch_internals.will_use_gradient(next(nodes)) for want in wanted]
+        by_name = op.gradient(ctx, ctx.options, op.schema.operands(*wanted), *grads)
+        ordered = [by_name.pop(name, None) for name in names]
+        assert not by_name, "a gradient is named after none of the operands"
+        return (*ordered, *[None] * (len(needed) - len(names)))
+
+    def _function(self, *methods: Callable[..., Any]) -> Any:
+        members = {method.__name__: staticmethod(method) for method in methods}
+        return type(self.op.name, (torch.autograd.Function,), {"generate_vmap_rule": True, **members})
+
+
+def _as_function_output(result: Any) -> Any:
+    return tuple(result) if isinstance(result, list) else result

@@ -1,0 +1,77 @@
+"""From a public function to its op: autocast, and the inputs that are more than a dense tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swiglu.ops.library import OPS
+from swiglu.ops.operator import Op, S, T
+from swiglu.torch_internals import is_dtensor, jagged_dim, jagged_like
+
+_CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def route(op: type[Op[T, S, Any]], t: T, o: S) -> Tensor:
+    """`op.apply(t, o)`, for any first operand that `F.linear` and `F.silu` take."""
+    x = t[0]
+    if type(x) is not Tensor or x.is_nested:
+        if isinstance(x, torch.fx.Proxy):
+            return x.tracer.create_proxy("call_function", route_by_name, (op.name, *op.schema.flatten(t, o)), {})  # type: ignore[return-value]
+        if not isinstance(x, Tensor):
+            return op.apply(t, o)  # The op's checks say what is wrong with it.
+        if x.is_nested:
+            return _on_nested(op, t, o)
+    if op.autocasts(t) and _is_autocast_on(x):
+        t = type(t)(*[_autocast(operand) for operand in t])
+    if type(x) is not Tensor and is_dtensor(x):
+        from swiglu.ops.sharding import on_shards
+
+        op.check(t, o)  # DTensors are checked whole, so that every rank raises, and before any collective.
+        return on_shards(op.name, op.schema.flatten(t, o))
+    return op.apply(t, o)
+
+
+def route_by_name(name: str, *arguments: Any) -> Tensor:
+    """What a graph from `fx.symbolic_trace` calls."""
+    return route(OPS[name], *OPS[name].schema.unflatten(arguments))
+
+
+def _is_autocast_on(x: Tensor) -> bool:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    return (kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
+
+
+def _autocast(operand: Any) -> Any:
+    """An operand of a GEMM, as `F.linear` would see it under autocast."""
+    if not isinstance(operand, Tensor) or operand.dtype not in _CAST_BY_AUTOCAST or not _is_autocast_on(operand):
+        return operand
+    dtype = torch.get_autocast_dtype(operand.device.type)
+    if _is_cached_by_autocast(operand):
+        # Autocast casts a weight once for its whole region. Only an op can reach that cache, and this one does no work.
+        cast = torch.einsum("...->...", operand)
+        if cast.requires_grad or not torch.is_grad_enabled():  # A copy made under no_grad would drop the gradient.
+            return cast.to(dtype)
+    return operand.to(dtype)
+
+
+def _is_cached_by_autocast(operand: Tensor) -> bool:
+    plain = type(operand) in (nn.Parameter, Tensor) and not torch.compiler.is_compiling()
+    return plain and operand.dtype is torch.float32 and operand.requires_grad and operand.is_leaf
+
+
+def _on_nested(op: type[Op[T, S, Any]], t: Any, o: S) -> Tensor:
+    """Every op treats each token alone, so it can run on the rows of all of a nested tensor's parts."""
+    x = t[0]
+    names = [name for name, operand in t._asdict().items() if getattr(operand, "is_nested", False)]
+    if x.layout is not torch.jagged:
+        parts = zip(*[getattr(t, name).unbind() for name in names], strict=True)
+        results = [route(op, t._replace(**dict(zip(names, part, strict=True))), o) for part in parts]
+        return torch.nested.as_nested_tensor(results)
+    if jagged_dim(x) == x.ndim - 1:
+        raise ValueError(f"a jagged tensor's last dimension must have one size, but its shape is {tuple(x.shape)}")
+    for name in names:
+        if getattr(t, name).shape[:-1] != x.shape[:-1]:
+            raise ValueError(f"two jagged tensors have shapes {tuple(x.shape)} and {tuple(getattr(t, name).shape)}")
+    values = route(op, type(t)(*[v.values() if getattr(v, "is_nested", False) else v for v in t]), o)
+    return jagged_like(x, values)
