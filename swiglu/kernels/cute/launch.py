@@ -122,8 +122,9 @@ def _digest(data: bytes) -> str:
 
 def source_files() -> list[Path]:
     """Every file that a kernel could take code or a constant from: this package's, and those of the layers above it."""
-    here = Path(__file__).parent
-    return sorted([*here.rglob("*.py"), *here.parent.glob("*.py"), *here.parent.parent.glob("*.py")])
+    package = Path(__file__).parents[2]
+    patterns = "*.py", "torch_internals/*.py", "kernels/*.py", "kernels/cute/**/*.py"
+    return sorted(file for pattern in patterns for file in package.glob(pattern))
 
 
 @functools.cache

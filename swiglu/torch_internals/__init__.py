@@ -1,6 +1,6 @@
-"""Every private name of torch that the library uses. tests/test_torch_internals.py holds each to what is assumed here.
+"""Every private name of torch that the library uses. tests/internals holds each to what is assumed of it.
 
-Those on the way to a kernel have a public fallback, so a rename in torch costs speed and nothing else.
+This file has those on the way to a kernel. They have public fallbacks, so a rename in torch costs only speed.
 """
 
 import inspect

@@ -1,0 +1,1 @@
+"""What the library assumes of the private names of torch."""
