@@ -4,6 +4,7 @@ Below the public functions, anything that has a gate part and an up part (activa
 travels as two operands and a layout: `(gate, up, None)` when they are separate, `(packed, None, layout)` when not.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -36,7 +37,9 @@ def pack(gate: Tensor, up: Tensor, layout: str, dim: int = -1) -> Tensor:
     check(layout)
     dim %= gate.ndim
     if layout == "interleaved":
-        return torch.stack((gate, up), dim + 1).flatten(dim, dim + 1)
+        # Here and in `rows`, `flatten` would do, but the vmap behind `is_grads_batched` has no rule for it.
+        shape = (*gate.shape[:dim], 2 * gate.shape[dim], *gate.shape[dim + 1 :])
+        return torch.stack((gate, up), dim + 1).reshape(shape)
     return torch.cat((gate, up) if layout == "gate_up" else (up, gate), dim)
 
 
@@ -50,7 +53,7 @@ def views(x: Tensor, x_up: Tensor | None, layout: str | None, dim: int = -1) -> 
 
 def rows(x: Tensor) -> Tensor:
     """`x` as a matrix with one row per token. A view, unless its leading dimensions cannot be merged."""
-    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def are_dense(parts: Sequence[Tensor | None], layout: str | None) -> bool:

@@ -6,6 +6,7 @@ and formatting do not change them.
 
 import ast
 import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -33,7 +34,8 @@ class Kernels:
     def fingerprint(self) -> str:
         if not (files := self.files()):
             raise ValueError(f"there are no kernels in {self.folder}")
-        return digest(_canonical_source(path.read_bytes()) for path in files)
+        tables = [ascii(json.loads(path.read_bytes())) for path in self.folder.glob("*.json")]  # The tiles' costs.
+        return digest([*(_canonical_source(path.read_bytes()) for path in files), *tables])
 
 
 # These are the kernels that a call on CUDA tensors can reach, and those that `swiglu.jax` can reach on a GPU.

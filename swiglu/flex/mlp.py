@@ -1,5 +1,6 @@
 """A gated MLP with FP8 weights, for inference."""
 
+import math
 from typing import Self
 
 import torch
@@ -112,7 +113,7 @@ class FlexMLP(FixedDtypes):
 
     def forward(self, x: Tensor) -> Tensor:
         w, w_down = FlexTensor(self.gate_up_weight, self.gate_up_scale), FlexTensor(self.down_weight, self.down_scale)
-        if self.delayed is not None and isinstance(x, Tensor) and x.shape[:-1].numel() > FEW_TOKENS:
+        if self.delayed is not None and isinstance(x, Tensor) and math.prod(x.shape[:-1]) > FEW_TOKENS:
             return self._with_delayed_scale(x, w, w_down, self.delayed)
         b, b_down, activation = self.gate_up_bias, self.down_bias, self.activation
         return mlp_fp8(

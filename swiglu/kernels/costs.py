@@ -77,6 +77,11 @@ class Table(NamedTuple):
     bytes_per_us: float  # How fast the weights are read.
     costs: dict[str, dict[str, Cost]]  # By GEMM, and then by candidate.
 
+    def time(self, candidate: Candidate, problem: Problem) -> float:
+        """A candidate that was never measured is the last resort."""
+        cost = self.costs.get(problem.gemm, {}).get(candidate.name)
+        return math.inf if cost is None else predict(cost, candidate.waves(problem), problem, self.bytes_per_us)
+
 
 @functools.cache
 def table() -> Table:
@@ -87,7 +92,9 @@ def table() -> Table:
             gemm: {name: Cost(*(float(cost[field]) for field in Cost._fields)) for name, cost in entries.items()}
             for gemm, entries in data["costs"].items()
         }
-        return Table(float(data["bytes_per_us"]), costs)
+        if not (bytes_per_us := float(data["bytes_per_us"])) > 0:
+            raise ValueError("its bandwidth is not positive")
+        return Table(bytes_per_us, costs)
     except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a table of costs from `python -m swiglu.bench.tune`: {error!r}") from error
 
@@ -103,18 +110,9 @@ _forced: list[str] = []
 
 
 def fastest(problem: Problem, tiles: Sequence[C], rival: Unfused | None) -> C | None:
-    """The tile that is predicted to take least time, or None if `rival` is. One with no costs is the last resort."""
+    """The tile that is predicted to take least time, or None if `rival` is."""
     candidates: list[Candidate] = [*tiles, *([rival] if rival else [])]
-    bytes_per_us, costs = table().bytes_per_us, table().costs.get(problem.gemm, {})
-
-    def time(candidate: Candidate) -> float:
-        if candidate.name in _forced:
-            return 0
-        if candidate.name not in costs:
-            return float("inf")
-        return predict(costs[candidate.name], candidate.waves(problem), problem, bytes_per_us)
-
-    best = min(candidates, key=time)
+    best = min(candidates, key=lambda candidate: 0 if candidate.name in _forced else table().time(candidate, problem))
     return next((tile for tile in tiles if tile is best), None)
 
 

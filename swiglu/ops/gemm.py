@@ -1,5 +1,7 @@
 """The plain GEMMs around the kernels, which are torch's: the down projection, dgrad and wgrad."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,7 +21,9 @@ FEW_TOKENS = 256
 def matrix(t: Tensor) -> Tensor:
     """`t` with one row per token, as cuBLAS can read it."""
     t = rows(t)
-    return t.clone(memory_format=torch.contiguous_format) if max(t.stride()) > _MAX_STRIDE else t
+    return (
+        t.clone(memory_format=torch.contiguous_format) if t.stride(0) > _MAX_STRIDE or t.stride(1) > _MAX_STRIDE else t
+    )
 
 
 def linear(x: Tensor, w: Tensor, b: Tensor | None, out: Tensor | None = None) -> Tensor:
@@ -36,7 +40,7 @@ def linear(x: Tensor, w: Tensor, b: Tensor | None, out: Tensor | None = None) ->
 
 def flops(per_token: Tensor, *weights: Tensor | None) -> int:
     """Those of multiplying every token with each of these matrices, either way round."""
-    return 2 * per_token.shape[:-1].numel() * sum(w.numel() for w in weights if w is not None)
+    return 2 * math.prod(per_token.shape[:-1]) * sum(w.numel() for w in weights if w is not None)
 
 
 def wgrad(d_out: Tensor | None, x: Tensor | None, wanted: object) -> Tensor | None:
@@ -53,9 +57,12 @@ def add_dgrad(total: Tensor | None, d_out: Tensor, w: Tensor) -> Tensor:
     d_out, w = matrix(d_out), matrix(w)
     if total is None:
         return d_out @ w
-    # In place saves addmm its copy of `total`. vmap has no rule for that, and torch.func runs backward in grad mode.
-    # Nor does autocast cast for it, so a backward run under autocast would meet a total of another dtype.
-    return total.addmm(d_out, w) if torch.is_grad_enabled() or total.dtype != d_out.dtype else total.addmm_(d_out, w)
+    # In place saves addmm its copy of `total`. But vmap has no rule for that, FlopCounterMode does not count it, and
+    # autocast does not cast for it, so a backward run under autocast would meet a total of another dtype.
+    watched = torch.compiler.is_compiling() or torch_internals.is_watched()
+    if watched or torch.is_grad_enabled() or total.dtype != d_out.dtype:
+        return total.addmm(d_out, w)
+    return total.addmm_(d_out, w)
 
 
 def add_dgrad_unrounded(total: Tensor | None, d_out: Tensor, w: Tensor) -> Tensor:
