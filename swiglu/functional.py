@@ -114,10 +114,11 @@ def mlp_packed(
 
 
 def _mlp(operands: mlp_op.Operands, options: Options, recompute: bool) -> Tensor:
+    """`Mlp.apply` goes on to choose between its own op, and two autograd nodes for training."""
     if recompute is False:
         return route(Mlp, operands, options)
     flag("recompute", recompute)
-    return route(Recompute, operands.without_scales(), options) if recompute else route(Mlp, operands, options)
+    return route(Recompute, operands.for_training(), options) if recompute else route(Mlp, operands, options)
 
 
 def mlp_fp8(

@@ -14,7 +14,7 @@ first holds both, packed along that axis, and the second is None. Other names ar
 
 import functools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,15 +31,17 @@ class Axes:
 
     Attributes:
         names: Its axes, with spaces between them.
-        dtypes: What it may be. By default, it has the dtype of the first operand.
+        dtypes: What it may be. By default, it has the dtype of the first operand, and autocast casts it.
         or_scalar: A tensor of one element may stand for it, as a per-tensor scale does for per-token ones.
         written: The op writes to it.
+        summand: It is added to the result last, so ranks that each find a part of a sum must add it only once.
     """
 
     names: str
     dtypes: tuple[torch.dtype, ...] = ()
     or_scalar: bool = False
     written: bool = False
+    summand: bool = False
 
 
 class Field(NamedTuple):
@@ -49,6 +51,7 @@ class Field(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     or_scalar: bool
     written: bool
+    summand: bool
 
     @property
     def per_token(self) -> bool:
@@ -65,7 +68,8 @@ def fields(record: type) -> tuple[Field, ...]:
     for name, hint in typing.get_type_hints(record, include_extras=True).items():
         kind, axes = typing.get_args(hint)
         optional = type(None) in typing.get_args(kind)
-        found.append(Field(name, optional, tuple(axes.names.split()), axes.dtypes, axes.or_scalar, axes.written))
+        flags = axes.or_scalar, axes.written, axes.summand
+        found.append(Field(name, optional, tuple(axes.names.split()), axes.dtypes, *flags))
     return tuple(found)
 
 
@@ -78,6 +82,21 @@ def pairs(record: type) -> dict[int, int]:
 def by_name(record: type[Record], value: Callable[[str], Any]) -> Record:
     """A record that has, in the place of each operand, something else: its gradient, or whether that is wanted."""
     return record(*[value(field.name) for field in fields(record)])
+
+
+def select(record: type[Record], operands: Any) -> Record:
+    """A record of those operands that it has names for."""
+    return record(*[getattr(operands, name) for name in record._fields])  # type: ignore[attr-defined]
+
+
+def given_besides(operands: Any, names: Collection[str]) -> list[str]:
+    """The operands that are given, and are not among `names`. Code that knows only those must not ignore them."""
+    return [name for name in operands._fields if getattr(operands, name) is not None and name not in names]
+
+
+def require_only(operands: Any, names: Collection[str], who: str) -> None:
+    if others := given_besides(operands, names):
+        raise NotImplementedError(f"{who} takes no {others[0]}")
 
 
 def unpacked(operands: Record, layout: str | None) -> Record:

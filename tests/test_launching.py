@@ -18,6 +18,9 @@ from swiglu.kernels import backends, interface, plans
 from swiglu.kernels.interface import Activate, Backend, Options, Refusal, takes
 from swiglu.kernels.triton import launch
 from swiglu.kernels.triton.forward import plan_forward
+from swiglu.operands import fields, pairs
+from swiglu.ops import elementwise, mlp
+from swiglu.ops.gate_up_gemm import plan_gate_up
 
 
 def python(script, **changes):
@@ -36,6 +39,14 @@ def test_a_kernel_never_ignores_an_operand():
     x, planner = torch.ones(2), takes("gate", "y")(lambda operands, options: print)
     assert planner(Activate(x, None, x), None) is print
     assert planner(Activate(x, x, x), None) == Refusal("its kernel takes no up")
+
+
+def test_nor_does_the_unfused_route_or_the_backward():
+    x, options = torch.ones(2, 2), elementwise.Options(Activation(), None, "torch")
+    with pytest.raises(NotImplementedError, match="takes no checksum"):
+        plan_gate_up(interface.GateUp(x, x, x, None, None, x, checksum=x), options)
+    with pytest.raises(NotImplementedError, match="takes no w_down_scale"):
+        mlp.Operands(x, x, x, None, None, x, None, w_down_scale=x).for_training()
 
 
 def test_backends_are_asked_once_for_each_signature(monkeypatch):
@@ -64,12 +75,12 @@ def test_a_compiled_mlp_runs_the_same_kernels(tokens):
         gemms = [event.name for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
         return [launcher for launcher, _ in started], on_gpu, gemms
 
-    def mlp(*inputs):
+    def call(*inputs):
         return swiglu.mlp(*inputs, backend=None if inputs[0].is_cuda else "triton")
 
     torch.compiler.reset()
     inputs = Op("mlp", None).inputs((tokens,), 256, 128)
-    assert kernels(torch.compile(mlp, fullgraph=True)) == kernels(mlp)
+    assert kernels(torch.compile(call, fullgraph=True)) == kernels(call)
 
 
 class Compiled:
@@ -167,8 +178,6 @@ def test_the_interpreters_corrections_load_only_to_interpret():
 
 
 def test_every_pair_is_a_gate_followed_by_an_up():
-    from swiglu.operands import fields, pairs
-
     records = [record for record in vars(interface).values() if "y" in getattr(record, "_fields", ())]
     assert len(records) == 6
     assert all("up" in fields(record)[i + 1].axes for record in records for i in pairs(record))

@@ -163,13 +163,13 @@ def _fit_one(candidate: Candidate, rows: Sequence[Measurement], bytes_per_us: fl
     """Least squares on the logarithm of the time, over costs that cannot be negative."""
     columns = [(candidate.waves(row.problem), row.n, row.k_bytes, row.times[candidate.name]) for row in rows]
     waves, n, k_bytes, measured = torch.tensor(columns, dtype=torch.float64).T
-    problems: Any = rows[0].problem._replace(n=n, k_bytes=k_bytes)  # type: ignore[arg-type]
+    problems: Any = rows[0].problem._replace(n=n, k_bytes=k_bytes)
     roots = torch.tensor([0.6, 1.0, 2.5], dtype=torch.float64, requires_grad=True)
     optimiser = torch.optim.LBFGS([roots], max_iter=500, tolerance_change=1e-14, line_search_fn="strong_wolfe")
 
     def loss() -> Any:
         optimiser.zero_grad()
-        predicted: Any = costs.predict(Cost(*roots.square()), waves, problems, bytes_per_us)  # type: ignore[arg-type]
+        predicted: Any = costs.predict(Cost(*roots.square()), waves, problems, bytes_per_us)
         error = (predicted / measured).log().square().sum()
         error.backward()
         return error

@@ -112,6 +112,8 @@ class FlexMLP(FixedDtypes):
         return new.train(mlp.training)
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Tensor) and x.shape[-1:] != (self.hidden_size,):
+            raise ValueError(f"x has shape {tuple(x.shape)}, but this MLP takes [..., {self.hidden_size}]")
         w, w_down = FlexTensor(self.gate_up_weight, self.gate_up_scale), FlexTensor(self.down_weight, self.down_scale)
         if self.delayed is not None and isinstance(x, Tensor) and math.prod(x.shape[:-1]) > FEW_TOKENS:
             return self._with_delayed_scale(x, w, w_down, self.delayed)

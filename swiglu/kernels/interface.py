@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from swiglu.activation import Activation
-from swiglu.operands import Axes
+from swiglu.operands import Axes, given_besides
 
 
 class Activate(NamedTuple):
@@ -104,6 +104,7 @@ class QuantizeRows(NamedTuple):
     y_scale: Annotated[Tensor | None, Axes("... 1")]  # This and the two below are contiguous.
     y: Annotated[Tensor, Axes("... width")]
     measured_scale: Annotated[Tensor | None, Axes("... 1")]
+    unit_scale: Annotated[Tensor | None, Axes("")] = None  # It is set to 1, which saves the next GEMM a launch.
 
 
 class Quantization(NamedTuple):
@@ -144,21 +145,27 @@ class Backend(Protocol):
         super().__init_subclass__()
 
     @abstractmethod
-    def activate(self, operands: Activate, options: Options) -> Plan[Activate]: ...
+    def activate(self, operands: Activate, options: Options) -> Plan[Activate]:
+        """The planners are in triton/forward.py and cute/elementwise.py."""
 
     @abstractmethod
-    def activate_backward(self, operands: ActivateBackward, options: Options) -> Plan[ActivateBackward]: ...
+    def activate_backward(self, operands: ActivateBackward, options: Options) -> Plan[ActivateBackward]:
+        """The planners are in triton/backward.py and cute/elementwise.py."""
 
     def gate_up(self, operands: GateUp, options: Options) -> Plan[GateUp]:
+        """The planners are in triton/gemm/gate_up.py and cute/gemm/gate_up.py."""
         return _NO_KERNEL
 
     def down_backward(self, operands: DownBackward, options: Options) -> Plan[DownBackward]:
+        """The planners are in triton/gemm/down_backward.py and cute/gemm/down_backward.py."""
         return _NO_KERNEL
 
     def quantize(self, operands: Quantize, options: Options) -> Plan[Quantize]:
+        """The planner is in triton/quantize.py."""
         return _NO_KERNEL
 
     def quantize_rows(self, operands: QuantizeRows, options: Options) -> Plan[QuantizeRows]:
+        """The planner is in triton/quantize_rows.py."""
         return _NO_KERNEL
 
 
@@ -171,7 +178,7 @@ def takes(*names: str) -> Callable[[Planner], Planner]:
     def decorate(planner: Planner) -> Any:
         @functools.wraps(planner)
         def checked(operands: Any, options: Options) -> Any:
-            others = [name for name, tensor in operands._asdict().items() if tensor is not None and name not in names]
+            others = given_besides(operands, names)
             return Refusal(f"its kernel takes no {others[0]}") if others else planner(operands, options)
 
         return checked

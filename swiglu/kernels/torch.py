@@ -68,7 +68,9 @@ def quantize(options: Options, operands: Quantize) -> None:
 
 
 def quantize_rows(options: Options, operands: QuantizeRows) -> None:
-    x, scale, y, measured_scale = operands
+    x, scale, y, measured_scale, unit_scale = operands
+    if unit_scale is not None:
+        unit_scale.fill_(1)
     assert options.quantization is not None
     if measured_scale is not None:
         scale = measured_scale.copy_(formats.row_scales(x, y.dtype, options.quantization.finite_only))
@@ -93,6 +95,6 @@ class TorchBackend(Backend):
         return partial(quantize, options)
 
     @staticmethod
-    @takes("x", "y_scale", "y", "measured_scale")
+    @takes("x", "y_scale", "y", "measured_scale", "unit_scale")
     def quantize_rows(operands: QuantizeRows, options: Options) -> Plan[QuantizeRows]:
         return partial(quantize_rows, options)

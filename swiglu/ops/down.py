@@ -16,11 +16,11 @@ from swiglu.activation import Activation
 from swiglu.kernels import backends, interface
 from swiglu.kernels.interface import ActivateBackward, Launch, Refusal
 from swiglu.layout import rows
-from swiglu.operands import Axes
+from swiglu.operands import Axes, require_only
 from swiglu.ops import elementwise, gemm
 from swiglu.ops.elementwise import Options, Swiglu, SwigluBackward
 from swiglu.ops.library import register
-from swiglu.ops.operator import Gradients, Op, Tensors, present, scatter
+from swiglu.ops.operator import ByName, Op, present, saved, scatter
 
 
 class Operands(NamedTuple):
@@ -28,7 +28,7 @@ class Operands(NamedTuple):
     h: Annotated[Tensor, Axes("... gate")]
     h_up: Annotated[Tensor | None, Axes("... up")]
     w_down: Annotated[Tensor, Axes("out width")]
-    b_down: Annotated[Tensor | None, Axes("out")]
+    b_down: Annotated[Tensor | None, Axes("out", summand=True)]
 
 
 @register
@@ -54,12 +54,12 @@ class Down(Op[Operands, Options, Tensor]):
         return gemm.flops(t.y, t.w_down)
 
     @staticmethod
-    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> Tensors:
-        return t.h, t.h_up, t.w_down
+    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
+        return {"h": t.h, "h_up": t.h_up, "w_down": t.w_down}
 
     @staticmethod
-    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> Gradients:
-        t, dh, dh_up, y = BackwardOperands(grads[0], *ctx.saved_tensors), None, None, None
+    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
+        t, dh, dh_up, y = BackwardOperands(grads[0], **saved(ctx)), None, None, None
         if wanted.h or wanted.h_up:
             outputs = DownBackward.call(t, BackwardOptions(*o, want_y=bool(wanted.w_down)))
             dh, dh_up, y = scatter(outputs, (True, o.layout is None, wanted.w_down))
@@ -83,6 +83,7 @@ class Unfused:
     """cuBLAS, and then the elementwise kernel."""
 
     def __init__(self, t: interface.DownBackward, o: Options) -> None:
+        require_only(t, ("d_out", "w_down", "gate", "up", "d_gate", "d_up", "y"), "the unfused dgrad")
         self.activate_backward = elementwise.plan_activate_backward(self._activate_operands(t), o)
 
     def __call__(self, t: interface.DownBackward) -> None:

@@ -14,7 +14,7 @@ from swiglu.layout import pack, views
 from swiglu.operands import Axes
 from swiglu.ops import checks
 from swiglu.ops.library import register
-from swiglu.ops.operator import Allocator, Gradients, Op, Tensors, present, scatter
+from swiglu.ops.operator import Allocator, ByName, Op, present, saved, scatter
 
 
 class Operands(NamedTuple):
@@ -82,12 +82,12 @@ class Swiglu(Op[Operands, Options, Tensor]):
         return False
 
     @staticmethod
-    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> Tensors:
-        return t
+    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
+        return t._asdict()
 
     @staticmethod
-    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> Gradients:
-        dx, dx_up = through_activation(grads[0], Operands(*ctx.saved_tensors), o, wanted.x, wanted.x_up)
+    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
+        dx, dx_up = through_activation(grads[0], Operands(**saved(ctx)), o, wanted.x, wanted.x_up)
         return {"x": dx, "x_up": dx_up}
 
 

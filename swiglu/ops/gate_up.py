@@ -18,7 +18,7 @@ from swiglu.ops import checks, elementwise, gemm
 from swiglu.ops.elementwise import Swiglu
 from swiglu.ops.gate_up_gemm import plan_gate_up
 from swiglu.ops.library import register
-from swiglu.ops.operator import Allocator, Gradients, Op, Tensors, needs_grad, present
+from swiglu.ops.operator import Allocator, ByName, Op, needs_grad, present, saved
 
 # h is never written, or is returned and saved for this op's backward, or is returned for the next op to save.
 DROP, SAVE, PASS_ON = "drop", "save", "pass_on"
@@ -96,22 +96,22 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         return gemm.flops(t.x, t.w, t.w_up)
 
     @staticmethod
-    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> Tensors:
+    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
         # h is dropped if the call could not tell that gradients would follow: under vmap, or in an exported graph.
         if o.keep == DROP:
-            return t
-        x = t.x if wanted.w or wanted.w_up else None  # Only wgrad reads x, and only dgrad the weights.
-        w, w_up = (t.w, t.w_up) if wanted.x else (None, None)
-        return x, w, w_up, None, None, *(outputs[1:] if o.keep == SAVE else ())
+            return t._asdict()
+        x = {"x": t.x} if wanted.w or wanted.w_up else {}  # Only wgrad reads x, and only dgrad the weights.
+        weights = {"w": t.w, "w_up": t.w_up} if wanted.x else {}
+        return {**x, **weights, **dict(zip(("h", "h_up"), outputs[1:] if o.keep == SAVE else (), strict=False))}
 
     @staticmethod
-    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> Gradients:
-        saved, (dy, dh, dh_up) = ctx.saved_tensors, (*grads, None, None)[:3]
-        t, saved_h = Operands(*saved[: len(wanted)]), saved[len(wanted) :]
+    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
+        kept, (dy, dh, dh_up) = saved(ctx), (*grads, None, None)[:3]
+        t = Operands(*[kept.get(name) for name in Operands._fields])  # type: ignore[arg-type]
         if dy is not None:
             if o.keep == PASS_ON:
                 raise RuntimeError("with keep='pass_on', the gradient has to arrive through the pre-activations")
-            h = elementwise.Operands(*saved_h) if saved_h else pre_activations(t)
+            h = elementwise.Operands(kept["h"], kept.get("h_up")) if o.keep == SAVE else pre_activations(t)
             want_h = wanted.x or wanted.w or wanted.b
             want_h_up = o.layout is None and (wanted.x or wanted.w_up or wanted.b_up)
             through_y = elementwise.through_activation(dy, h, o.common, want_h, want_h_up)
@@ -123,7 +123,7 @@ def pre_activations(t: Operands) -> elementwise.Operands:
     return elementwise.Operands(F.linear(t.x, t.w, t.b), None if t.w_up is None else F.linear(t.x, t.w_up, t.b_up))
 
 
-def linear_gradients(dh: Tensor | None, dh_up: Tensor | None, t: Operands, wanted: Operands) -> Gradients:
+def linear_gradients(dh: Tensor | None, dh_up: Tensor | None, t: Operands, wanted: Operands) -> ByName:
     """The wanted gradients, given those of the pre-activations."""
     dx = None
     for d, w in ((dh, t.w), (dh_up, t.w_up)):

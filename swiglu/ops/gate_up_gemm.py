@@ -1,11 +1,13 @@
 """The gate-up GEMM with its epilogue, for every op that needs one: a backend's fused kernel, or else two steps."""
 
+import torch
 from torch import Tensor
 
 from swiglu.formats import FlexTensor
 from swiglu.kernels import backends, interface
 from swiglu.kernels.interface import Activate, GateUp, Launch, Quantization, Quantize, Refusal
 from swiglu.layout import rows
+from swiglu.operands import require_only
 from swiglu.ops import gemm
 from swiglu.ops.elementwise import Options, plan_activate
 from swiglu.ops.operator import present
@@ -16,8 +18,9 @@ def plan_gate_up(t: GateUp, o: Options, quantization: Quantization | None = None
     only_if_faster = o.backend is None
     if quantization:
         gemm.require_fp8(t.x.device, o.backend)
-        # cuBLAS cannot skip dead rows, and the emulation is slower than any kernel.
-        only_if_faster &= t.n_tokens is None and gemm.ScaledLinear(t.x, t.w_gate, o.backend).in_cublas
+        # cuBLAS cannot skip dead rows, and rounds h to bfloat16, which a float16 output would show.
+        only_if_faster &= t.n_tokens is None and quantization.dtype != torch.float16
+        only_if_faster &= gemm.ScaledLinear(t.x, t.w_gate, o.backend).in_cublas
     options = interface.Options(o.activation, o.layout, quantization, only_if_faster)
     fused = backends.offer(o.backend, t.x, lambda backend: backend.gate_up(t, options))
     if not isinstance(fused, Refusal):
@@ -29,6 +32,7 @@ class Unfused:
     """cuBLAS, and then the elementwise kernel."""
 
     def __init__(self, t: GateUp, o: Options) -> None:
+        require_only(t, ("x", "w_gate", "w_up", "b_gate", "b_up", "y", "h_gate", "h_up"), "the unfused gate-up GEMM")
         self.activate = plan_activate(self._activate_operands(t), o)
 
     def __call__(self, t: GateUp) -> None:
@@ -50,6 +54,9 @@ class UnfusedFP8:
     """torch's scaled GEMM, and then the elementwise kernel that activates and quantises."""
 
     def __init__(self, t: GateUp, o: Options, quantization: Quantization, why: Refusal) -> None:
+        scales = "x_scale", "w_scale", "w_gate_scale", "w_up_scale", "y_scale", "actual_scale"
+        known = "x", "w_gate", "w_up", "b_gate", "b_up", "y", "n_tokens", "checksum", *scales
+        require_only(t, known, "the unfused FP8 gate-up GEMM")
         self.linear = gemm.ScaledLinear(t.x, t.w_gate, o.backend)
         h, *h_up = [
             t.y.new_empty((*t.y.shape[:-1], len(w)), dtype=self.linear.dtype) for w in present(t.w_gate, t.w_up)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swiglu import torch_internals
-from swiglu.formats import FP8_ALIGNMENT, FlexTensor
+from swiglu.formats import E4M3, FP8_ALIGNMENT, FlexTensor
 from swiglu.kernels.backends import is_nvidia
 from swiglu.layout import addressable, rows
 from swiglu.torch_internals import scaled_mm
@@ -107,46 +107,36 @@ class ScaledLinear:
             backend != "torch"
             and is_nvidia(x.device)
             and torch_internals.HAS_SCALED_MM
-            and torch.float8_e4m3fn in (x.dtype, w.dtype)
+            and x.dtype == w.dtype == E4M3
             and all(size > 0 and size % FP8_ALIGNMENT == 0 for size in w.shape)
             and len(x) > 0
             and all(addressable(t) and t.stride(0) <= _MAX_STRIDE for t in (x, w))
         )
         self.dtype = torch.bfloat16 if self.in_cublas else torch.float32
 
-    def __call__(self, x: FlexTensor, w: FlexTensor, b: Tensor | None) -> Tensor:
-        """`x` is a matrix."""
+    def __call__(self, x: FlexTensor, w: FlexTensor, b: Tensor | None, one: Tensor | None = None) -> Tensor:
+        """`x` is a matrix. Given a scale of 1 on the device, cuBLAS leaves the scaling to later steps."""
         if not self.in_cublas:
             with torch.autocast(x.data.device.type, enabled=False):
                 out = FlexTensor(F.linear(x.data.float(), w.data.float()), x.scale).dequantize() * w.scale.flatten()
             return out if b is None else out + b
-        tokens, per_tensor = x.data.shape[0], w.scale.numel() == 1
-        if x.scale.numel() == 1 and per_tensor:
-            return scaled_mm(x.data, w.data.T, x.scale.view(()), w.scale.view(()), _as_bias(b))
-        if tokens > FEW_TOKENS or per_tensor:
-            x_scales, w_scales = x.scale.view(-1, 1).expand(tokens, 1), w.scale.view(1, -1).expand(1, len(w.data))
-            return scaled_mm(x.data, w.data.T, x_scales.contiguous(), w_scales.contiguous(), _as_bias(b))
-        one = _one(x.data.device)
-        if x.scale.numel() == 1:
-            out = scaled_mm(x.data, w.data.T, x.scale.view(()), one)
+        if one is not None:
+            if x.scale.numel() == 1:
+                out = scaled_mm(x.data, w.data.T, x.scale.view(()), one)
+            else:
+                out = scaled_mm(x.data, w.data.T, one, one).mul_(x.scale)
+            out.mul_(w.scale.T)
+            return out if b is None else out.add_(b)
+        if x.scale.numel() == w.scale.numel() == 1:
+            x_scale, w_scale = x.scale.view(()), w.scale.view(())
         else:
-            out = scaled_mm(x.data, w.data.T, one, one).mul_(x.scale)
-        out.mul_(w.scale.T)
-        return out if b is None else out.add_(b)
+            x_scale, w_scale = x.scale.expand(len(x.data), 1), w.scale.reshape(1, -1).expand(1, len(w.data))
+        bias = None if b is None else _for_cublas(b.bfloat16())
+        return scaled_mm(x.data, w.data.T, _for_cublas(x_scale), _for_cublas(w_scale), bias)
 
 
-def _as_bias(b: Tensor | None) -> Tensor | None:
-    return None if b is None else b.bfloat16().contiguous()
-
-
-_ONES: dict[torch.device, Tensor] = {}
-
-
-def _one(device: torch.device) -> Tensor:
-    """A scale of 1. It is never freed, since a CUDA graph may hold its address."""
-    if (one := _ONES.get(device)) is None:
-        with torch.inference_mode(False):
-            one = torch.ones((), dtype=torch.float32, device=device)
-        if not torch.cuda.is_current_stream_capturing():  # During a capture, it is filled only by that graph's replays.
-            one = _ONES.setdefault(device, one)
-    return one
+def _for_cublas(vector: Tensor) -> Tensor:
+    """Scales and biases must be contiguous, and start on a 16-byte boundary."""
+    if vector.is_contiguous() and vector.data_ptr() % 16 == 0 and 0 not in vector.stride():
+        return vector
+    return vector.new_empty(vector.shape).copy_(vector)

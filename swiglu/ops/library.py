@@ -136,7 +136,9 @@ class AutogradRule:
     def save(self, ctx: Any, t: Any, o: Any, output: Any) -> None:
         ctx.options, outputs = o, output if isinstance(output, tuple) else (output,)
         ctx.set_materialize_grads(len(outputs) == 1)  # An output that goes unused should cost no tensor of zeros.
-        ctx.save_for_backward(*self.op.save(t, o, outputs, t._make(ctx.needs_input_grad[: len(t)])))
+        by_name = self.op.save(t, o, outputs, t._make(ctx.needs_input_grad[: len(t)]))
+        ctx.saved_names = tuple(by_name)
+        ctx.save_for_backward(*by_name.values())
 
     def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Tensors:
         op, names, needed = self.op, self.op.schema.operands._fields, ctx.needs_input_grad
@@ -146,9 +148,10 @@ class AutogradRule:
             nodes = iter([node for node, _ in ctx.next_functions if node is not None])
             wanted = [want and torch_internals.will_use_gradient(next(nodes)) for want in wanted]
         by_name = op.gradient(ctx, ctx.options, op.schema.operands(*wanted), *grads)
-        ordered = [by_name.pop(name, None) for name in names]
-        assert not by_name, "a gradient is named after none of the operands"
-        return (*ordered, *[None] * (len(needed) - len(names)))
+        for name, want in zip(names, wanted, strict=True):
+            if want and name not in by_name:
+                raise RuntimeError(f"swiglu::{op.name} has no gradient for {name}, which requires one")
+        return (*[by_name.get(name) for name in names], *[None] * (len(needed) - len(names)))
 
     def _function(self, *methods: Callable[..., Any]) -> Any:
         members = {method.__name__: staticmethod(method) for method in methods}

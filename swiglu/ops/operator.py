@@ -19,7 +19,7 @@ from swiglu.ops.schema import Schema
 from swiglu.torch_internals import current_device, empty_on_current_device, is_transformed, is_watched
 
 Tensors = Sequence[Tensor | None]
-Gradients = dict[str, Tensor | None]
+ByName = dict[str, Tensor | None]
 
 T = TypeVar("T", bound=tuple[Any, ...])  # An op's record of operands, which `swiglu/operands.py` explains.
 S = TypeVar("S", bound=tuple[Any, ...])  # Its record of options, or settings.
@@ -41,8 +41,8 @@ class Op(Generic[T, S, R]):
     # `library.register` sets these.
     schema: ClassVar[Schema]
     torch_op: ClassVar[Any]
-    with_autograd: ClassVar[Callable[..., Any]]  # It runs a plan inside an autograd.Function.
-    transformable: ClassVar[Callable[..., Any]]  # It runs `torch_op` inside one that `torch.func` understands.
+    with_autograd: ClassVar[Callable[..., Any]]  # This is `library.AutogradRule.around_plan`'s function.
+    transformable: ClassVar[Callable[..., Any]]  # This is `around_torch_op`'s, which `torch.func` understands.
 
     def __init__(self, t: T, o: S) -> None:
         """Choose the kernels for operands with the signature of these, which have passed `check`."""
@@ -75,13 +75,13 @@ class Op(Generic[T, S, R]):
         return 0
 
     @staticmethod
-    def save(t: T, o: S, outputs: Sequence[Tensor], wanted: T) -> Tensors:
+    def save(t: T, o: S, outputs: Sequence[Tensor], wanted: T) -> ByName:
         """What `gradient` will need. `wanted` is a record of booleans, which says which operands need a gradient."""
-        return ()
+        return {}
 
     @staticmethod
-    def gradient(ctx: Any, o: S, wanted: T, *grads: Any) -> Gradients:
-        """The operands' gradients by name, given those of the outputs."""
+    def gradient(ctx: Any, o: S, wanted: T, *grads: Any) -> ByName:
+        """The gradient of every wanted operand, given those of the outputs. `saved(ctx)` has what `save` returned."""
         raise RuntimeError("swiglu's kernels have no second-order gradients; the functions in swiglu.reference do")
 
     @classmethod
@@ -91,6 +91,7 @@ class Op(Generic[T, S, R]):
 
     @classmethod
     def call(cls, t: T, o: S) -> R:
+        """Every route ends in the op's `__init__`, once for each signature, and then in its `run`."""
         if is_dynamo_compiling():
             return cls._call_torch_op(t, o)
         if needs_grad(t):
@@ -113,7 +114,7 @@ class Op(Generic[T, S, R]):
     def _call_with_gradients(cls, t: T, o: S) -> R:
         if cls.saves_only_inputs and not torch.compiler.is_compiling() and (replay := checkpointing.current_replay()):
             wanted = cls.schema.operands(*(getattr(operand, "requires_grad", False) for operand in t))
-            with checkpointing.saving_first(replay, cls.save(t, o, (), wanted)):
+            with checkpointing.saving_first(replay, cls.save(t, o, (), wanted).values()):
                 return cls._call_with_gradients(t, o)
         if is_watched() or (plan := cls.find_plan(t, o)) is None:
             return cls._call_torch_op(t, o)
@@ -134,6 +135,10 @@ class Op(Generic[T, S, R]):
     @classmethod
     def count_flops(cls, *arguments: Any, out_val: object = None) -> int:
         return cls.flops(*cls.schema.unflatten(arguments))
+
+
+def saved(ctx: Any) -> dict[str, Any]:
+    return dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
 
 
 def needs_grad(tensors: Tensors) -> bool:

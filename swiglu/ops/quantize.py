@@ -181,15 +181,15 @@ def per_token(x: Tensor, dtype: torch.dtype, backend: str | None, finite_only: b
 class PerToken:
     """`per_token` of a matrix to e4m3, as a step inside another op's plan. An inf or a NaN spoils its whole row."""
 
-    def __init__(self, x: Tensor, backend: str | None) -> None:
+    def __init__(self, x: Tensor, backend: str | None, unit_scale: Tensor | None = None) -> None:
         data, scale = x.new_empty(x.shape, dtype=E4M3), x.new_empty((len(x), 1), dtype=torch.float32)
         self.new_data, self.new_scale = Allocator(data), Allocator(scale)
-        self.quantize = _plan_rows(interface.QuantizeRows(x, None, data, scale), backend, finite_only=False)
+        self.quantize = _plan_rows(interface.QuantizeRows(x, None, data, scale, unit_scale), backend, finite_only=False)
 
     def allocate(self, beside: Tensor) -> FlexTensor:
         return FlexTensor(self.new_data(beside), self.new_scale(beside))
 
-    def __call__(self, x: Tensor) -> FlexTensor:
+    def __call__(self, x: Tensor, unit_scale: Tensor | None = None) -> FlexTensor:
         quantised = self.allocate(x)
-        self.quantize(interface.QuantizeRows(x, None, quantised.data, quantised.scale))
+        self.quantize(interface.QuantizeRows(x, None, quantised.data, quantised.scale, unit_scale))
         return quantised

@@ -24,7 +24,7 @@ from swiglu.ops import checks, down, elementwise, gate_up, gemm
 from swiglu.ops.elementwise import Options
 from swiglu.ops.gate_up import GateUp
 from swiglu.ops.library import register
-from swiglu.ops.operator import Gradients, Op, Tensors, present
+from swiglu.ops.operator import ByName, Op, present, saved
 
 # Backward takes this many columns at a time. Thinner chunks would make the GEMMs wait for memory.
 MIN_COLUMNS, MAX_COLUMNS = 1024, 2048
@@ -41,11 +41,11 @@ class Operands(NamedTuple):
     b: Annotated[Tensor | None, Axes("gate")]
     b_up: Annotated[Tensor | None, Axes("up")]
     w_down: Annotated[Tensor, Axes("out width")]
-    b_down: Annotated[Tensor | None, Axes("out")]
+    b_down: Annotated[Tensor | None, Axes("out", summand=True)]
 
 
 def _first_half(t: "Operands | BackwardOperands", x: Tensor) -> gate_up.Operands:
-    return gate_up.Operands(x, t.w, t.w_up, t.b, t.b_up)
+    return gate_up.Operands(x, w=t.w, w_up=t.w_up, b=t.b, b_up=t.b_up)
 
 
 def _chunks(size: int, most: int) -> list[slice]:
@@ -102,14 +102,14 @@ class Recompute(Op[Operands, Options, Tensor]):
         return gemm.flops(t.x, t.w, t.w_up, t.w_down)
 
     @staticmethod
-    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> Tensors:
-        return t.x, t.w, t.w_up, t.b, t.b_up, t.w_down
+    def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
+        return {name: getattr(t, name) for name in BackwardOperands._fields[1:]}
 
     @staticmethod
-    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> Gradients:
+    def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
         gradients = {"b_down": gemm.bias_gradient(grads[0], wanted.b_down)}
         if names := tuple([name for name in BackwardOperands._fields[1:] if getattr(wanted, name)]):
-            others = RecomputeBackward.call(BackwardOperands(grads[0], *ctx.saved_tensors), BackwardOptions(*o, names))
+            others = RecomputeBackward.call(BackwardOperands(grads[0], **saved(ctx)), BackwardOptions(*o, names))
             gradients.update(zip(names, others, strict=True))
         return gradients
 

@@ -13,7 +13,7 @@ _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def route(op: type[Op[T, S, Any]], t: T, o: S) -> Tensor:
-    """`op.apply(t, o)`, for any first operand that `F.linear` and `F.silu` take."""
+    """`op.apply(t, o)`, for any first operand that `F.linear` and `F.silu` take. The op's class has the rest."""
     x = t[0]
     if type(x) is not Tensor or x.is_nested:
         if isinstance(x, torch.fx.Proxy):
@@ -23,7 +23,7 @@ def route(op: type[Op[T, S, Any]], t: T, o: S) -> Tensor:
         if x.is_nested:
             return _on_nested(op, t, o)
     if op.autocasts(t) and _is_autocast_on(x):
-        t = type(t)(*[_autocast(operand) for operand in t])
+        t = type(t)(*[v if field.dtypes else _autocast(v) for field, v in zip(op.schema.fields, t, strict=True)])
     if type(x) is not Tensor and is_dtensor(x):
         from swiglu.ops.sharding import on_shards
 

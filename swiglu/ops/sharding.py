@@ -50,16 +50,13 @@ def _by_axes(op: type[Op], t: Any, o: Any) -> Tensor:
         dim = field.dim("width")
         return _choose(width, Replicate() if dim is None else Shard(operand.ndim + dim), otherwise)
 
-    # An operand with no axis but the result's, such as the last bias, is a summand that only one rank may add.
-    last = op.result.names.split()[-1]
-    summands = [field for field in given if last != "width" and set(field.axes) <= {"...", last}]
-    local = {f.name: None if f in summands else _local(v, placements(f, v), work) for f, v in given.items()}
+    local = {f.name: None if f.summand else _local(v, placements(f, v), work) for f, v in given.items()}
     result = op.apply(t._replace(**local), o)
-    if last == "width":
+    if op.result.names.endswith("width"):
         return _join(result, mesh, (*x.shape[:-1], pair.shape[pair_dim] // (2 if o.layout else 1)), work)
     shape = (*x.shape[:-1], result.shape[-1])
     out = move(_join(result, mesh, shape, _choose(width, Partial(), tokens)), tokens)
-    for field in summands:
+    for field in (field for field in given if field.summand):
         summand = _local(given[field], tokens if field.per_token else [Replicate()] * mesh.ndim, tokens)
         out = _join(out.to_local() + summand, mesh, shape, tokens)
     return out

@@ -64,7 +64,8 @@ def test_every_candidate_is_the_one_that_runs_and_all_agree(gemm):
 def test_a_users_costs_take_the_place_of_the_shipped_ones(tmp_path, monkeypatch, capsys):
     (tmp_path / "sweep.json").write_bytes(tune.SHIPPED.read_bytes())
     tune.main([str(tmp_path)])
-    assert f"SWIGLU_COSTS={(path := tmp_path / 'costs.json')}" in capsys.readouterr().out
+    path = tmp_path / "costs.json"
+    assert f"SWIGLU_COSTS={path}" in capsys.readouterr().out
     data = json.loads(path.read_text())
     data["costs"]["gate_up"]["cuBLAS"]["once"] = 123
     path.write_text(json.dumps(data), encoding="utf-8-sig")

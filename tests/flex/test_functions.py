@@ -124,6 +124,10 @@ def test_the_unfused_route_that_the_default_may_take(layout, tokens, per_row, ex
     calls = [Call("gate_up", (2, tokens // 2), 144, 272, layout, each, bias=True) for each in per_row]
     call = calls[0]
     call.inputs[1] = calls[1].inputs[1]
+    x, scale = call.inputs[0]
+    call.inputs[0] = FlexTensor(
+        x, torch.cat([scale.new_ones(1), scale.flatten()])[1:].view_as(scale)
+    )  # It is misaligned.
     with costs.forced(costs.ONE_GEMM), launches() as started:
         result = call(expected_scale=expected_scale, checksum=True)
     assert all(launcher.kernel.__name__ == "swiglu_quantize" for launcher, _ in started)

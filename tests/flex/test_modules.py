@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from swiglu import Activation, flex
+from swiglu.formats import quantize_weight
+from swiglu.functional import mlp_fp8
 from swiglu.kernels import plans
 from swiglu.nn import GatedMLP
 
@@ -126,6 +128,26 @@ def test_a_cuda_graph_follows_a_load(tokens):
     assert litter and torch.equal(y, other(x))
 
 
+def test_vmap():
+    narrow, x = flex.FlexMLP.from_module(gated()), randn(2, 3, 64)
+    assert torch.equal(torch.vmap(narrow)(x), narrow(x))
+
+
+@backends
+@pytest.mark.parametrize("tokens", [1, 5, 130, 300])
+@pytest.mark.parametrize("layout", [None, "gate_up"])
+def test_weights_whose_width_was_not_padded(backend, tokens, layout):
+    mlp, x = gated(bias=True, width=203), randn(tokens, 64)
+    w_gate, w_up, w_down = (quantize_weight(layer.weight) for layer in mlp.children())
+    b_gate, b_up, b_down = (layer.bias for layer in mlp.children())
+    if layout:
+        both = quantize_weight(torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]))
+        w_gate, w_up, b_gate, b_up = both, None, torch.cat([b_gate, b_up]), None
+    options = {"layout": layout, "activation": mlp.activation, "backend": backend}
+    got = mlp_fp8(x, w_gate, w_up, w_down, b_gate, b_up, b_down, **options)
+    assert error(got, flex.FlexMLP.from_module(mlp, backend=backend)(x)) < 0.02
+
+
 def test_delayed_scaling_clips_a_jump_once_and_then_follows():
     mlp, x = gated(), randn(300, 64)
     narrow = flex.FlexMLP.from_module(mlp, delayed=flex.DelayedScale(history=4))
@@ -184,7 +206,7 @@ def test_a_module_that_computes_something_else_is_refused():
     ]:
         with pytest.raises(ValueError, match=words):
             flex.FlexMLP.from_module(mlp)
-    with pytest.raises(ValueError, match=r"x has shape \(2, 32\) but w has shape \(256, 64\)"):
+    with pytest.raises(ValueError, match=r"\(2, 32\).*takes \[\.\.\., 64\]"):
         flex.FlexMLP.from_module(gated())(randn(2, 32))
 
 

@@ -70,14 +70,11 @@ def quantize(
     MAX: tl.constexpr,
     SATURATE: tl.constexpr,
     HARDWARE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """What to store, and the values whose amax counts. A scale that is yet to be chosen has to fit what is stored."""
+) -> tl.tensor:
     if factor is None:
-        stored = y.to(DTYPE)
-        y = stored.to(tl.float32)
+        return y.to(DTYPE)
     else:
-        stored = downcast(y * factor, DTYPE, MAX, SATURATE, HARDWARE)
-    return stored, y
+        return downcast(y * factor, DTYPE, MAX, SATURATE, HARDWARE)
 
 
 @triton.jit

@@ -80,13 +80,15 @@ def swiglu_quantize(
             if x_scale_ptr is not None:
                 gate, up = gate * x_scale, up * x_scale
             y = gated(gate, up, ACT)
+        if y_ptr is not None and y_scale_ptr is None:  # A scale that is yet to be chosen has to fit what is stored.
+            y = y.to(y_ptr.dtype.element_ty).to(tl.float32)
+        if actual_scale_ptr is not None:
+            amax = tl.maximum(amax, tl.where(index < live, tl.max(magnitude(y, y_scale_ptr is None), 1), 0))
         if y_ptr is not None:
-            stored, y = quantize(y, factor, y_ptr.dtype.element_ty, MAX, SATURATE, HARDWARE)
+            stored = quantize(y, factor, y_ptr.dtype.element_ty, MAX, SATURATE, HARDWARE)
             tl.store(pointers(y_ptr, y_strides, index, sizes, LANES, False), stored, mask)
             if checksum_ptr is not None:
                 checksum += tl.where(index < live, tl.sum(bits_of(stored), 1), 0)
-        if actual_scale_ptr is not None:
-            amax = tl.maximum(amax, tl.where(index < live, tl.max(magnitude(y, y_scale_ptr is None), 1), 0))
     report(actual_scale_ptr, amax, checksum_ptr, checksum, MAX)
 
     if ZERO_DEAD_ROWS:

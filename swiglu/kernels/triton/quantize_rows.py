@@ -29,6 +29,7 @@ def swiglu_quantize_rows(
     y_scale_ptr: tl.tensor,  # Either this or measured_scale_ptr is None.
     y_ptr: tl.tensor,
     measured_scale_ptr: tl.tensor,
+    unit_scale_ptr: tl.tensor,
     width: tl.tensor,
     x_strides: tl.tuple,
     BLOCK: tl.constexpr,
@@ -40,6 +41,8 @@ def swiglu_quantize_rows(
 ) -> None:
     await_predecessor(PDL)
     row = tl.program_id(0).to(tl.int64)
+    if unit_scale_ptr is not None:
+        tl.store(unit_scale_ptr, 1.0, row == 0)
     x_ptr, y_ptr = x_ptr + row * x_strides[0], y_ptr + row * width
     first = block(x_ptr, x_strides[1], 0, width, BLOCK)
     if y_scale_ptr is None:

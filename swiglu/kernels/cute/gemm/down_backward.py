@@ -112,7 +112,7 @@ def host(stream: Any, arguments: Arguments, numbers: Numbers, config: Config) ->
 def plan_down_backward(operands: DownBackward, options: Options) -> Plan[DownBackward]:
     t, problem = unpacked(operands, options.layout), costs.down_backward_problem(operands)
     d_out, (k, n), interleaved = rows(t.d_out), t.w_down.shape, options.layout == "interleaved"
-    if not matrices.can_implement(d_out, [t.w_down], n):
+    if n % 8 or not matrices.can_implement(d_out, [t.w_down]):
         return matrices.CANNOT_IMPLEMENT
     starts = (t.gate, t.d_gate) if interleaved else (t.gate, t.up, t.d_gate, t.d_up)
     aligned = all(view is not None and view.data_ptr() % 16 == 0 for view in starts)

@@ -14,14 +14,12 @@ from swiglu.layout import addressable
 CANNOT_IMPLEMENT = Refusal("its GEMM needs a Hopper, 8 or 16 bits, sizes from 1 to 2³⁰, and contiguous, aligned rows")
 
 
-def can_implement(x: torch.Tensor, others: Sequence[torch.Tensor], n: int) -> bool:
-    """Whether the main loop can multiply x into an output that is n wide, and TMA can move x and the other matrices."""
+def can_implement(x: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
+    """Whether the main loop can multiply x, and TMA can move x and the other matrices."""
     return (
         x.element_size() <= 2
         and is_hopper(x.device)
-        and n * x.element_size() % 16 == 0
-        and 0 < min(n, *x.shape) <= max(n, *x.shape) < 2**30
-        and all(map(addressable, (x, *others)))
+        and all(0 < min(t.shape) <= max(t.shape) < 2**30 and addressable(t) for t in (x, *others))
     )
 
 

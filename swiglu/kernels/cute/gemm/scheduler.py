@@ -41,6 +41,7 @@ def coordinate(shape: tuple[Uint32, Uint32], tile: Constexpr, i: Uint32) -> Tile
         column = columns - 1 - column
     row, column = row * tile[0], column * tile[1]
     last_row, last_column = max(shape[0], tile[0]) - tile[0], max(shape[1], tile[1]) - tile[1]
+    last_column = (last_column + 7) // 8 * 8  # A TMA store starts on a 16-byte boundary, even if the width is odd.
     return TileCoordinate(min(row, last_row), min(column, last_column), row, column)
 
 

@@ -87,9 +87,13 @@ def swiglu_gate_up(
     factor = None if y_scale_ptr is None else inverse(tl.load(y_scale_ptr))
     DTYPE: tl.constexpr = y.dtype if LOADER == "tma" else y.dtype.element_ty
     amax, checksum = tl.zeros((BM,), tl.int32), tl.zeros((BM,), tl.int32)
+    first = tl.program_id(0)
+    if LOADER == "tma" or n_tokens_ptr is not None:
+        end, step = tl.cdiv(M, BM) * tl.cdiv(N, BN), tl.num_programs(0)
+    else:  # The compiler removes a loop that it can see to run once.
+        end, step = first + 1, 1
     # Flattening pipelines across tiles: the next tile's first blocks arrive during this one's epilogue.
-    count = tl.cdiv(M, BM) * tl.cdiv(N, BN)
-    for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=LOADER == "tma"):
+    for tile in tl.range(first, end, step, flatten=LOADER == "tma"):
         row, col = tile_coordinate(tile, M, N, BM, BN)
         tokens = row + tl.arange(0, BM)
         # Scales are loaded first, so that they arrive during the main loop. A large tile has no registers for them all.
@@ -119,9 +123,11 @@ def swiglu_gate_up(
             gate, up = gate * x_scale, up * x_scale
         gate, up = add_bias(gate, b_gate_ptr, b_strides[0], col, N), add_bias(up, b_up_ptr, b_strides[1], col, N)
         save_pre_activations(gate, up, h_gate, h_up, h_strides, row, col, M, N)
-        stored, measured = quantize(gated(gate, up, ACT), factor, DTYPE, MAX, SATURATE, HARDWARE)
+        result = gated(gate, up, ACT)
+        stored = quantize(result, factor, DTYPE, MAX, SATURATE, HARDWARE)
         store(y, y_strides, stored, row, col, M, N)
-        if actual_scale_ptr is not None:
+        if actual_scale_ptr is not None:  # A scale that is yet to be chosen has to fit what is stored.
+            measured = stored.to(tl.float32) if y_scale_ptr is None else result
             amax = tl.maximum(amax, tl.where(tokens < M, tl.max(magnitude(measured, y_scale_ptr is None), 1), 0))
         if checksum_ptr is not None:  # Past column N, y is act(0) = 0 times something, whose sign bit would count.
             inside = (tokens < M)[:, None] & (col + tl.arange(0, BN) < N)[None, :]
