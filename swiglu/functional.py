@@ -91,7 +91,7 @@ def mlp(
     Args:
         recompute: Save only `x`, and work in chunks. The step does eleven GEMMs' work in place of nine.
     """
-    operands = mlp_op.Operands(x, w=w_gate, w_up=w_up, b=b_gate, b_up=b_up, w_down=w_down, b_down=b_down)
+    operands = mlp_op.Operands(x, w_gate, w_up, b_gate, b_up, w_down, b_down)
     return _mlp(operands, Options(resolve(activation), None, backend), recompute)
 
 
@@ -109,7 +109,7 @@ def mlp_packed(
 ) -> Tensor:
     """`mlp` for one gate-up weight and bias, packed as for `gate_up_packed`."""
     check_layout(layout)
-    operands = mlp_op.Operands(x, w=w, w_up=None, b=b, b_up=None, w_down=w_down, b_down=b_down)
+    operands = mlp_op.Operands(x, w, None, b, None, w_down, b_down)
     return _mlp(operands, Options(resolve(activation), layout, backend), recompute)
 
 

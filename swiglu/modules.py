@@ -7,31 +7,34 @@ from torch import Tensor, nn
 from swiglu.torch_internals import has_global_hook, is_dtensor, is_hooked, is_stand_in, weight_and_bias
 
 WeightAndBias = tuple[Tensor, Tensor | None]
+_PLAIN = (nn.Parameter, Tensor)
+
+# It may have been replaced before this import. A wrapper can copy a function's name, but not its globals.
+_is_torchs = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+_STOCK_FORWARD = nn.Linear.forward if _is_torchs else None
 
 
 def is_linear_stock() -> bool:
-    """Whether `nn.Linear.forward` is still torch's. A wrapper can copy a function's name, but not its globals."""
-    return getattr(nn.Linear.forward, "__globals__", None) is _LINEAR_GLOBALS
+    return nn.Linear.forward is _STOCK_FORWARD
 
 
-_LINEAR_GLOBALS = vars(nn.modules.linear)
+def linear_parameters(layer: nn.Module, any_weight: bool = True) -> WeightAndBias | None:
+    """The weight and bias, if calling `layer` is exactly `F.linear` on them.
 
-
-def linear_parameters(layer: nn.Module) -> WeightAndBias | None:
-    """The weight and bias, if calling `layer` is exactly `F.linear` on them."""
-    if type(layer) is not nn.Linear or is_hooked(layer) or has_global_hook() or not is_linear_stock():
+    Unless `any_weight`, the weight must not be of a subclass that gives `F.linear` a meaning of its own.
+    """
+    if type(layer) is not nn.Linear or nn.Linear.forward is not _STOCK_FORWARD or is_hooked(layer) or has_global_hook():
         return None
     if "forward" in layer.__dict__ and not has_own_forward(layer):
         return None
-    return weight_and_bias(layer)
+    weight, _ = parameters = weight_and_bias(layer)
+    is_plain = any_weight or type(weight) in _PLAIN or is_dtensor(weight) or is_stand_in(weight)
+    return parameters if is_plain else None
 
 
 def plain_linear(layer: nn.Module) -> WeightAndBias | None:
-    """`linear_parameters`, unless the weight is of a subclass that gives `F.linear` a meaning of its own."""
-    if (parameters := linear_parameters(layer)) is None:
-        return None
-    weight = parameters[0]
-    return parameters if type(weight) in (nn.Parameter, Tensor) or is_dtensor(weight) or is_stand_in(weight) else None
+    """The weight and bias, if a kernel may read them in the place of a call of `layer`."""
+    return linear_parameters(layer, False)
 
 
 def has_own_forward(layer: nn.Module, slot: str = "forward") -> bool:

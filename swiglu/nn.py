@@ -8,11 +8,15 @@ from torch.utils.checkpoint import checkpoint
 
 from swiglu.activation import Activation, resolve
 from swiglu.checkpointing import as_in_forward
-from swiglu.functional import gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
+from swiglu.functional import gate_up, gate_up_packed, swiglu, swiglu_packed
 from swiglu.kernels import backends
 from swiglu.layout import Layout
 from swiglu.modules import plain_linear
 from swiglu.ops.checks import flag
+from swiglu.ops.elementwise import Options
+from swiglu.ops.mlp import Mlp, Operands
+from swiglu.ops.recompute import Recompute
+from swiglu.ops.routing import route
 from swiglu.torch_internals import is_dtensor, weight_and_bias
 
 
@@ -52,8 +56,8 @@ class GatedMLP(nn.Module):
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        layers = self.gate_proj, self.up_proj, self.down_proj
-        return gated_mlp(x, *layers, None, self.activation, self.recompute, self.backend)
+        layers, activation = (self.gate_proj, self.up_proj, self.down_proj), resolve(self.activation)
+        return gated_mlp(x, *layers, None, activation, self.recompute, self.backend)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}, recompute={self.recompute}, backend={self.backend!r}"
@@ -70,17 +74,14 @@ def gated_mlp(
     backend: str | None,
 ) -> Tensor:
     """The MLP of these projections, fused as far as they now allow. With a layout, `gate` is the packed one."""
-    plain_gate_up = plain_linear(gate) is not None and (up is None or plain_linear(up) is not None)
-    fuse_gate_up, fuse_down = as_in_forward((plain_gate_up, plain_linear(down) is not None))
+    first, second, last = plain_linear(gate), (None, None) if up is None else plain_linear(up), plain_linear(down)
+    fuse_gate_up, fuse_down = as_in_forward((first is not None and second is not None, last is not None))
     if fuse_gate_up and fuse_down:
-        (w, b), (w_down, b_down) = weight_and_bias(gate), weight_and_bias(down)
-        if up is None:
-            assert layout is not None
-            return mlp_packed(
-                x, w, w_down, b, b_down, layout=layout, activation=activation, recompute=recompute, backend=backend
-            )
-        w_up, b_up = weight_and_bias(up)
-        return mlp(x, w, w_up, w_down, b, b_up, b_down, activation=activation, recompute=recompute, backend=backend)
+        # In a checkpoint's replay, a layer may have been hooked since the forward pass.
+        (w, b), (w_down, b_down) = first or weight_and_bias(gate), last or weight_and_bias(down)
+        w_up, b_up = second or weight_and_bias(up)
+        operands, options = Operands(x, w, w_up, b, b_up, w_down, b_down), Options(activation, layout, backend)
+        return route(Recompute, operands.for_training(), options) if recompute else route(Mlp, operands, options)
 
     def through_modules(x: Tensor) -> Tensor:
         first_half = _fused_gate_up if fuse_gate_up else _called_gate_up

@@ -8,8 +8,10 @@ Inside a Llama on an H100's host, that takes 3 µs where reading the signature i
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import repeat
+from math import gcd
+from operator import is_not, itemgetter
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -19,20 +21,44 @@ MAX_PLANS = 16384
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 Tensors = Sequence[Tensor | None]
-P = TypeVar("P")
 
 
-@dataclass(slots=True)
+class Plannable(Protocol):
+    """An op, whose instances are its plans."""
+
+    def __init__(self, operands: Any, options: Any, /) -> None: ...
+
+    @classmethod
+    def check(cls, operands: Any, options: Any, /) -> None: ...
+
+
+P = TypeVar("P", bound=Plannable)
+
+
 class _Entry:
-    plan: Any
-    options: Hashable
-    alignments: list[int | None]
-    count: int  # This many of the operands are not None.
-    guard: Callable[..., bool]
+    """A plan, and what recognises another call like this one without running any Python for each operand."""
+
+    def __init__(self, plan: Any, operands: Tensors, options: Hashable) -> None:
+        self.plan, self.options = plan, options
+        given = [i for i, t in enumerate(operands) if t is not None]
+        absent = [i for i, t in enumerate(operands) if t is None]
+        self.given, self.absent = _getter(given), _getter(absent) if absent else None
+        self.aligned = gcd(16, *map(_address, self.given(operands))) == 16
+        self.watch(operands)
+
+    def watch(self, operands: Tensors) -> None:
+        # Another thread must never see one call's guard beside another's answer to whether gradients are needed.
+        given = self.given(operands)
+        self.guarded = tensor_guard(given), any(t.requires_grad for t in given)
+
+
+def _getter(positions: list[int]) -> Callable[[Tensors], Any]:
+    return itemgetter(*positions) if positions[1:] else itemgetter(slice(positions[0], positions[0] + 1))
 
 
 _entries: dict[Hashable, _Entry] = {}
-_last: dict[object, _Entry] = {}
+_last: dict[type, _Entry] = {}
+_address, _NONES = Tensor.data_ptr, repeat(None)
 
 
 def clear() -> None:
@@ -41,23 +67,38 @@ def clear() -> None:
     _last.clear()
 
 
-def find(make: Callable[[Any, Any], P], operands: Tensors, options: Hashable) -> P | None:
-    """The plan for this signature, from `make(operands, options)` if it is new. None if the operands have none."""
-    given, last = [t for t in operands if t is not None], _last.get(make)
-    if last and len(given) == last.count and last.guard(*given):  # noqa: SIM102, since the guard vouches for data_ptr
-        if last.options == options and last.alignments == _alignments(operands):
-            return last.plan
+def repeated(op: type[P], operands: Tensors, options: Hashable, in_grad_mode: bool) -> P | None:
+    """The op's last plan, if this call has the same signature, aligned, and would record no gradient.
+
+    The guard also holds the dispatcher's state, so it fails under a dispatch mode, a transform or a tracer.
+    """
+    last = _last.get(op)
+    if last is None or last.options != options:
+        return None
+    (guard, requires_grad), given = last.guarded, last.given(operands)
+    if (in_grad_mode and requires_grad) or not guard(*given):
+        return None
+    if last.absent and any(map(is_not, last.absent(operands), _NONES)):
+        return None
+    return last.plan if last.aligned and gcd(16, *map(_address, given)) == 16 else None
+
+
+def find(op: type[P], operands: Tensors, options: Hashable) -> P | None:
+    """The plan for this signature, which is checked and made if it is new. None if the operands have no signature."""
+    if plan := repeated(op, operands, options, in_grad_mode=False):
+        return plan
     if (known := signature(operands)) is None:
         return None
-    key = make, options, *known
+    key = op, options, *known
     if (entry := _entries.get(key)) is None:
-        entry = _Entry(make(operands, options), options, _alignments(operands), len(given), tensor_guard(given))
+        op.check(operands, options)
+        entry = _Entry(op(operands, options), operands, options)
         if len(_entries) >= MAX_PLANS:
             clear()
         _entries[key] = entry
-    elif entry is last:  # The guard is stricter than the signature: the grad mode has changed, for example.
-        entry.guard = tensor_guard(given)
-    _last[make] = entry
+    elif entry is _last.get(op) and entry.aligned:  # The guard has failed on more than the signature holds.
+        entry.watch(operands)
+    _last[op] = entry
     return entry.plan
 
 
@@ -75,7 +116,3 @@ def signature(operands: Tensors) -> list[Hashable] | None:
     except RuntimeError:  # Sparse, nested and batched tensors have no address or no strides.
         return None
     return key
-
-
-def _alignments(operands: Tensors) -> list[int | None]:
-    return [None if t is None else t.data_ptr() & 15 for t in operands]

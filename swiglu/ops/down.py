@@ -20,7 +20,7 @@ from swiglu.operands import Axes, require_only
 from swiglu.ops import elementwise, gemm
 from swiglu.ops.elementwise import Options, Swiglu, SwigluBackward
 from swiglu.ops.library import register
-from swiglu.ops.operator import ByName, Op, present, saved, scatter
+from swiglu.ops.operator import Allocator, ByName, Op, present, saved, scatter
 
 
 class Operands(NamedTuple):
@@ -36,10 +36,10 @@ class Down(Op[Operands, Options, Tensor]):
     name = "down"
 
     def __init__(self, t: Operands, o: Options) -> None:
-        self.options = o
+        self.new_out = Allocator(self.allocate(t, o))
 
     def run(self, t: Operands) -> Tensor:
-        return gemm.linear(t.y, t.w_down, t.b_down, out=self.allocate(t, self.options))
+        return gemm.linear(t.y, t.w_down, t.b_down, out=self.new_out(t.y))
 
     @staticmethod
     def allocate(t: Operands, o: Options) -> Tensor:
@@ -122,7 +122,8 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
     name = "down_backward"
 
     def __init__(self, t: BackwardOperands, o: BackwardOptions) -> None:
-        self.options = o
+        self.new_dh = Allocator(t.h.new_empty(t.h.shape))
+        self.new_y = Allocator(_new_y(t.h, t.w_down)) if o.want_y else None
         self.gemm = plan_down_backward(self._kernel_operands(t), Options(o.activation, o.layout, o.backend))
 
     def run(self, t: BackwardOperands) -> list[Tensor]:
@@ -130,8 +131,8 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
         return present(operands.d_gate, operands.d_up, operands.y)
 
     def _kernel_operands(self, t: BackwardOperands) -> interface.DownBackward:
-        dh, *rest = self.allocate(t, self.options)
-        dh_up, y = scatter(rest, (t.h_up is not None, self.options.want_y))
+        dh, dh_up = self.new_dh(t.h), None if t.h_up is None else self.new_dh(t.h)
+        y = self.new_y(t.h) if self.new_y else None
         return interface.DownBackward(t.d_out.contiguous(), t.w_down, t.h, t.h_up, dh, dh_up, y)
 
     @staticmethod

@@ -44,7 +44,7 @@ def plan_activate_backward(operands: ActivateBackward, o: Options) -> Launch[Act
 class Swiglu(Op[Operands, Options, Tensor]):
     name = "swiglu"
     result = Axes("... width")
-    gradients_are_gemms = False
+    autocasts = gradients_are_gemms = False
 
     def __init__(self, t: Operands, o: Options) -> None:
         y = self.allocate(t, o)
@@ -54,6 +54,8 @@ class Swiglu(Op[Operands, Options, Tensor]):
         y = self.new_y(t.x)
         self.activate(Activate(t.x, t.x_up, y))
         return y
+
+    infer = run
 
     @classmethod
     def check(cls, t: Operands, o: Options) -> None:
@@ -78,12 +80,8 @@ class Swiglu(Op[Operands, Options, Tensor]):
         return reference.swiglu(*views(t.x, t.x_up, o.layout), activation=o.activation)
 
     @staticmethod
-    def autocasts(t: Operands) -> bool:
-        return False
-
-    @staticmethod
     def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
-        return t._asdict()
+        return {"x": t.x, "x_up": t.x_up}
 
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
@@ -93,7 +91,7 @@ class Swiglu(Op[Operands, Options, Tensor]):
 
 def through_activation(dy: Tensor, t: Operands, o: Options, want_x: object, want_up: object) -> list[Tensor | None]:
     """The gradients of the activation's two operands, or None for one that is not wanted."""
-    options = BackwardOptions(*o, want_x=bool(want_x), want_up=bool(want_up))
+    options = BackwardOptions(*o, bool(want_x), bool(want_up))
     return scatter(SwigluBackward.call(BackwardOperands(dy, *t), options), (want_x, want_up))
 
 

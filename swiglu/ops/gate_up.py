@@ -65,11 +65,16 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         self.gemm(self._kernel_operands(t, *outputs))
         return outputs
 
+    def infer(self, t: Operands) -> Tensor:
+        y = self.new_outputs[0](t.x)
+        self.gemm(self._kernel_operands(t, y))
+        return y
+
     def _kernel_operands(
         self, t: Operands, y: Tensor, h: Tensor | None = None, h_up: Tensor | None = None
     ) -> interface.GateUp:
         x = t.x if self.contiguous else rows(t.x)  # This is a copy if the leading dimensions cannot be merged.
-        return interface.GateUp(x=x, w_gate=t.w, w_up=t.w_up, b_gate=t.b, b_up=t.b_up, y=y, h_gate=h, h_up=h_up)
+        return interface.GateUp(x, t.w, t.w_up, t.b, t.b_up, y, h, h_up)
 
     @classmethod
     def apply(cls, t: Operands, o: Options) -> Tensor:

@@ -20,10 +20,9 @@ FEW_TOKENS = 256
 
 def matrix(t: Tensor) -> Tensor:
     """`t` with one row per token, as cuBLAS can read it."""
-    t = rows(t)
-    return (
-        t.clone(memory_format=torch.contiguous_format) if t.stride(0) > _MAX_STRIDE or t.stride(1) > _MAX_STRIDE else t
-    )
+    row_stride, column_stride = (t := t if t.ndim == 2 else rows(t)).stride()
+    is_too_far = row_stride > _MAX_STRIDE or column_stride > _MAX_STRIDE
+    return t.clone(memory_format=torch.contiguous_format) if is_too_far else t
 
 
 def linear(x: Tensor, w: Tensor, b: Tensor | None, out: Tensor | None = None) -> Tensor:

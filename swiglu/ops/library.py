@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from swiglu import torch_internals
+from swiglu.kernels import plans
 from swiglu.ops.operator import Op, Tensors, needs_grad
 from swiglu.ops.schema import Schema
 from swiglu.torch_internals import is_transformed, is_watched
@@ -46,7 +47,7 @@ class Kernels:
 
     def compute(self, *arguments: Any) -> Any:
         t, o = self.op.schema.unflatten(arguments)
-        return (self.op.find_plan(t, o) or self.op(t, o)).run(t)
+        return (plans.find(self.op, t, o) or self.op(t, o)).run(t)
 
     def compute_afresh(self, *arguments: Any) -> Any:
         t, o = self.op.schema.unflatten(arguments)
@@ -62,7 +63,7 @@ class Kernels:
         op, (t, o) = self.op, self.op.schema.unflatten(arguments)
         wants_gradients = needs_grad(t)
         # A compiled graph arrives here on every call. torch.library.register_autograd would dispatch once more.
-        if not (wants_gradients or is_watched()) and (plan := op.find_plan(t, o)):
+        if not (wants_gradients or is_watched()) and (plan := plans.find(op, t, o)):
             return plan.run(t)
         if torch_internals.is_exporting_to_onnx():
             return op.in_torch(t, o)
@@ -135,8 +136,9 @@ class AutogradRule:
 
     def save(self, ctx: Any, t: Any, o: Any, output: Any) -> None:
         ctx.options, outputs = o, output if isinstance(output, tuple) else (output,)
-        ctx.set_materialize_grads(len(outputs) == 1)  # An output that goes unused should cost no tensor of zeros.
-        by_name = self.op.save(t, o, outputs, t._make(ctx.needs_input_grad[: len(t)]))
+        if len(outputs) > 1:  # An output that goes unused should cost no tensor of zeros.
+            ctx.set_materialize_grads(False)
+        by_name = self.op.save(t, o, outputs, type(t)(*ctx.needs_input_grad[: len(t)]))
         ctx.saved_names = tuple(by_name)
         ctx.save_for_backward(*by_name.values())
 

@@ -12,9 +12,10 @@ from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from swiglu.formats import E4M3, FP8_ALIGNMENT, FlexTensor
-from swiglu.kernels import backends, interface
+from swiglu.kernels import backends, interface, plans
 from swiglu.kernels.interface import Quantization
 from swiglu.layout import rows
 from swiglu.operands import Axes, require_only, select
@@ -27,6 +28,7 @@ from swiglu.ops.library import register
 from swiglu.ops.operator import Allocator, ByName, Op, needs_grad
 from swiglu.ops.quantize import PerToken
 from swiglu.ops.recompute import Recompute
+from swiglu.torch_internals import is_watched
 
 SCALE = (torch.float32,)
 
@@ -53,6 +55,8 @@ _FP8_DTYPES |= dict.fromkeys(("w", "w_up", "w_down"), (E4M3,))
 
 
 def _gate_up_operands(t: Operands, x: Tensor, y: Tensor, x_scale: Tensor | None = None) -> interface.GateUp:
+    if x_scale is None:
+        return interface.GateUp(x, t.w, t.w_up, t.b, t.b_up, y)
     return interface.GateUp(
         x, t.w, t.w_up, t.b, t.b_up, y, x_scale=x_scale, w_gate_scale=t.w_scale, w_up_scale=t.w_up_scale
     )
@@ -76,13 +80,14 @@ class Mlp(Op[Operands, Options, Tensor]):
         self.gate_up(_gate_up_operands(t, t.x if self.contiguous else rows(t.x), y))
         return gemm.linear(y, t.w_down, t.b_down)
 
+    infer = run
+
     @classmethod
     def apply(cls, t: Operands, o: Options) -> Tensor:
         if not needs_grad(t):
             return cls.call(t, o)
         if t.w_scale is not None:
             checks.for_inference(cls.schema.fields, t)
-        cls.check(t, o)
         return two_nodes(t.for_training(), o)
 
     @classmethod
@@ -105,10 +110,6 @@ class Mlp(Op[Operands, Options, Tensor]):
         return Recompute.in_torch(t.for_training(), o) if t.w_scale is None else super().in_torch(t, o)
 
     @staticmethod
-    def autocasts(t: Operands) -> bool:
-        return t.w_scale is None
-
-    @staticmethod
     def flops(t: Operands, o: Options) -> int:
         return Recompute.flops(select(recompute.Operands, t), o)
 
@@ -123,8 +124,21 @@ class Mlp(Op[Operands, Options, Tensor]):
         return Recompute.gradient(ctx, o, select(recompute.Operands, wanted), *grads)
 
 
+class Checked:
+    """A plan that does nothing, which stands in the cache for a signature that has passed the MLP's checks."""
+
+    def __init__(self, t: recompute.Operands, o: Options) -> None:
+        pass
+
+    @classmethod
+    def check(cls, t: recompute.Operands, o: Options) -> None:
+        Recompute.check(t, o)
+
+
 def two_nodes(t: recompute.Operands, o: Options) -> Tensor:
     """The MLP for training. It saves x and the pre-activations, h."""
+    if is_dynamo_compiling() or is_watched() or plans.find(Checked, t, o) is None:
+        Checked.check(t, o)
     first_half = select(gate_up.Operands, t)
     if not needs_grad(first_half):  # Then y is all that backward could need, and it is half the size of h.
         return gemm.linear(GateUp.apply(first_half, gate_up.Options(*o)), t.w_down, t.b_down)

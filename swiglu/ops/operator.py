@@ -6,7 +6,7 @@ nothing is watching goes straight to the same plan, under the same autograd rule
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class Op(Generic[T, S, R]):
     result: ClassVar[Axes]  # The axes of what `apply` returns, for an op that takes DTensors.
     saves_only_inputs: ClassVar[bool] = True
     gradients_are_gemms: ClassVar[bool] = True  # Then it is worth asking autograd which of them it has a use for.
+    autocasts: ClassVar[bool] = True  # Autocast applies to it, as it does to `F.linear`.
     outputs_are_per_token: ClassVar[bool] = True  # Then `vmap` over tokens is one call.
 
     # `library.register` sets these.
@@ -50,6 +51,10 @@ class Op(Generic[T, S, R]):
     def run(self, t: T) -> R:
         raise NotImplementedError
 
+    def infer(self, t: T) -> Any:
+        """What `apply` would return without gradients."""
+        return self.run(t)
+
     @classmethod
     def check(cls, t: T, o: S) -> None:
         """Raise for bad arguments. It may look only at the signature, and is skipped for one that has passed."""
@@ -63,11 +68,6 @@ class Op(Generic[T, S, R]):
     def in_torch(cls, t: T, o: S) -> R:
         """The same in plain torch, for whatever no kernel can serve, such as ONNX and batched gradients."""
         return cls(t, o._replace(backend="torch")).run(t)  # type: ignore[attr-defined]
-
-    @staticmethod
-    def autocasts(t: T) -> bool:
-        """Whether autocast applies to these operands, as it does to those of `F.linear`."""
-        return True
 
     @staticmethod
     def flops(t: T, o: S) -> int:
@@ -96,19 +96,9 @@ class Op(Generic[T, S, R]):
             return cls._call_torch_op(t, o)
         if needs_grad(t):
             return cls._call_with_gradients(t, o)
-        if is_watched() or (plan := cls.find_plan(t, o)) is None:
+        if is_watched() or (plan := plans.find(cls, t, o)) is None:
             return cls._call_torch_op(t, o)
         return plan.run(t)
-
-    @classmethod
-    def find_plan(cls, t: T, o: S) -> Self | None:
-        """The plan for this signature. None unless every operand is a plain tensor."""
-        return plans.find(cls.checked_plan, t, o)
-
-    @classmethod
-    def checked_plan(cls, t: T, o: S) -> Self:
-        cls.check(t, o)
-        return cls(t, o)
 
     @classmethod
     def _call_with_gradients(cls, t: T, o: S) -> R:
@@ -116,7 +106,7 @@ class Op(Generic[T, S, R]):
             wanted = cls.schema.operands(*(getattr(operand, "requires_grad", False) for operand in t))
             with checkpointing.saving_first(replay, cls.save(t, o, (), wanted).values()):
                 return cls._call_with_gradients(t, o)
-        if is_watched() or (plan := cls.find_plan(t, o)) is None:
+        if is_watched() or (plan := plans.find(cls, t, o)) is None:
             return cls._call_torch_op(t, o)
         return cls.with_autograd(*t, (plan, t, o))
 

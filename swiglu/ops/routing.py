@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from swiglu.formats import FP8
+from swiglu.kernels import plans
 from swiglu.ops.library import OPS
 from swiglu.ops.operator import Op, S, T
-from swiglu.torch_internals import is_dtensor, jagged_dim, jagged_like
+from swiglu.torch_internals import is_dtensor, is_watched_unseen_by_guards, jagged_dim, jagged_like
 
 _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -15,6 +18,10 @@ _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 def route(op: type[Op[T, S, Any]], t: T, o: S) -> Tensor:
     """`op.apply(t, o)`, for any first operand that `F.linear` and `F.silu` take. The op's class has the rest."""
     x = t[0]
+    # Decoding waits for the host, so a call like the last one goes straight to its plan.
+    plan = None if is_dynamo_compiling() else plans.repeated(op, t, o, torch.is_grad_enabled())
+    if plan and not (is_watched_unseen_by_guards() or (op.autocasts and _is_autocast_on(x))):
+        return plan.infer(t)
     if type(x) is not Tensor or x.is_nested:
         if isinstance(x, torch.fx.Proxy):
             return x.tracer.create_proxy("call_function", route_by_name, (op.name, *op.schema.flatten(t, o)), {})  # type: ignore[return-value]
@@ -22,7 +29,7 @@ def route(op: type[Op[T, S, Any]], t: T, o: S) -> Tensor:
             return op.apply(t, o)  # The op's checks say what is wrong with it.
         if x.is_nested:
             return _on_nested(op, t, o)
-    if op.autocasts(t) and _is_autocast_on(x):
+    if op.autocasts and _is_autocast_on(x) and not any(getattr(v, "dtype", None) in FP8 for v in t):
         t = type(t)(*[v if field.dtypes else _autocast(v) for field, v in zip(op.schema.fields, t, strict=True)])
     if type(x) is not Tensor and is_dtensor(x):
         from swiglu.ops.sharding import on_shards
@@ -38,8 +45,10 @@ def route_by_name(name: str, *arguments: Any) -> Tensor:
 
 
 def _is_autocast_on(x: Tensor) -> bool:
-    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
-    return (kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
+    if x.is_cuda:
+        return torch.is_autocast_enabled()  # With no argument, it answers for CUDA, and in half the time.
+    kind = "cpu" if x.is_cpu else x.device.type
+    return (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
 
 
 def _autocast(operand: Any) -> Any:

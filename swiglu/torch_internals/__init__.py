@@ -43,7 +43,7 @@ _TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """torch.compile's check, in C++, that other tensors have these types, shapes, strides, dtypes and devices.
 
-    It also fails in another grad mode, and it keeps no tensor alive.
+    It also compares `requires_grad` and the dispatcher's state, and it keeps no tensor alive.
     """
     if _TensorGuards is None:
         return lambda *tensors: False
@@ -74,6 +74,11 @@ def is_transformed() -> bool:
 def is_watched() -> bool:
     """Whether a mode, a tracer or a transform needs to see every op."""
     return bool(_dispatch_modes() or _has_function_mode() or _is_tracing() or is_transformed())
+
+
+def is_watched_unseen_by_guards() -> bool:
+    """The part of `is_watched` that leaves no mark on the dispatcher's state."""
+    return _has_function_mode() or getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def is_stand_in(tensor: Tensor) -> bool:

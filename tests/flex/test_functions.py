@@ -32,6 +32,7 @@ from .harness import (
 
 # Hopper's FP8 tensor cores keep about 14 bits of their running sum.
 GEMM_ERROR = 2**-8 if DEVICE == "cuda" else 2**-16
+UNFUSED_ERROR = 2**-5  # The default may leave the GEMM to cuBLAS, which rounds gate and up to bfloat16.
 
 
 class Call:
@@ -131,7 +132,7 @@ def test_the_unfused_route_that_the_default_may_take(layout, tokens, per_row, ex
     with costs.forced(costs.ONE_GEMM), launches() as started:
         result = call(expected_scale=expected_scale, checksum=True)
     assert all(launcher.kernel.__name__ == "swiglu_quantize" for launcher, _ in started)
-    assert_quantised(result, call.y(), 2**-4 if DEVICE == "cuda" else 2**-7)  # cuBLAS rounds h to bfloat16.
+    assert_quantised(result, call.y(), UNFUSED_ERROR if DEVICE == "cuda" else 2**-7)
     assert result.checksum.item() == wrapped_sum(result.output.data)
 
 
@@ -160,7 +161,7 @@ def test_plain_strided_inputs(backend, layout, dtype, width):
 @pytest.mark.parametrize(("tokens", "width", "hidden"), [((), 3, 5), ((2, 40), 77, 35), ((70,), 136, 64)], ids=str)
 def test_gemms_that_tma_refuses(backend, tokens, width, hidden):
     call = Call("gate_up", tokens, width, hidden, per_row=True, bias=True)
-    assert_quantised(call(expected_scale=0.05, backend=backend), call.y(), call.error)
+    assert_quantised(call(expected_scale=0.05, backend=backend), call.y(), call.error if backend else UNFUSED_ERROR)
 
 
 @backends

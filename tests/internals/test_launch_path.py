@@ -53,6 +53,16 @@ def test_a_guard_tells_signatures_apart():
     assert [guard(other) for other in others] == [True, *[False] * 6]
 
 
+@pytest.mark.parametrize("made_in", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("asked_in", [torch.enable_grad, torch.no_grad])
+def test_a_guard_compares_requires_grad_in_every_mode(made_in, asked_in):
+    plain, trainable = torch.ones(2), torch.ones(2, requires_grad=True)
+    with made_in():
+        guards = internals.tensor_guard([plain]), internals.tensor_guard([trainable])
+    with asked_in():
+        assert not guards[0](trainable) and not guards[1](plain)
+
+
 @pytest.mark.parametrize("mode", [TorchDispatchMode, TorchFunctionMode, torch.autograd.forward_ad.dual_level])
 def test_who_is_watching(mode):
     assert not internals.is_watched()

@@ -1,14 +1,14 @@
 """Rasterisation: which thread block computes which tile.
 
 The grid is persistent: one block per SM, to which tiles are dealt like cards. They are numbered down the columns of a
-group of GROUP_M tile rows, so that those in flight at one time share tokens and weights in L2.
+group of `group_m` tile rows, so that those in flight at one time share tokens and weights in L2.
 """
 
 from typing import NamedTuple
 
 from cutlass import Constexpr, Uint32, cute
 
-GROUP_M = 8
+GROUP_TOKENS = 1024  # A group has about this many tokens.
 
 
 class TileCoordinate(NamedTuple):
@@ -34,9 +34,13 @@ def coordinate(shape: tuple[Uint32, Uint32], tile: Constexpr, i: Uint32) -> Tile
     """Returns where this block's i-th tile starts."""
     rows, columns = _in_tiles(shape, tile)
     number = Uint32(cute.arch.block_idx()[0]) + i * Uint32(cute.arch.grid_dim()[0])
-    group, within = number // (GROUP_M * columns), number % (GROUP_M * columns)
-    height = min(rows - group * GROUP_M, GROUP_M)
-    row, column = group * GROUP_M + within % height, within // height
+    # Every group reads all the weights again, which a short last one could not hide, so the groups are made equal.
+    nominal = GROUP_TOKENS // tile[0]
+    groups = max((rows + nominal // 2) // nominal, Uint32(1))
+    group_m = (rows + groups - 1) // groups
+    group, within = number // (group_m * columns), number % (group_m * columns)
+    height = min(rows - group * group_m, group_m)
+    row, column = group * group_m + within % height, within // height
     if group % 2 == 1:  # Go back, so that a group starts on the weights that the last one left in L2.
         column = columns - 1 - column
     row, column = row * tile[0], column * tile[1]

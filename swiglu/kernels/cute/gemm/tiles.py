@@ -50,6 +50,7 @@ GATE_UP = (
     Tile(128, 192, 5, ping_pong=True),
     Tile(128, 160, 5, ping_pong=True),
     Tile(128, 128, 6, ping_pong=True),
+    Tile(64, 256, 5, ping_pong=True),
     Tile(64, 224, 4, ping_pong=False),
     Tile(64, 128, 8, ping_pong=True),
 )
@@ -57,6 +58,7 @@ GATE_UP = (
 GATE_UP_FP8 = (Tile(64, 192, 5, ping_pong=False), Tile(64, 128, 6, ping_pong=False))
 DOWN_BACKWARD = (
     Tile(128, 192, 4, ping_pong=True),
+    Tile(128, 128, 6, ping_pong=True),
     Tile(64, 256, 5, ping_pong=True),
     Tile(64, 192, 6, ping_pong=True),
     Tile(64, 128, 8, ping_pong=True),
