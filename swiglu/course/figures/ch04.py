@@ -48,8 +48,8 @@ def routes() -> None:
     axes = canvas(-0.1, 30.1, 5.2, 1.9, "Diagram")
     strip(axes, 0, 2, [("swiglu.swiglu", IDLE)] * 5, 9, merge=True)
     strip(axes, 9, 0.9, [("the op, through torch's dispatcher", ORANGE)] * 12, 9, merge=True)
-    strip(axes, 9, 3.1, [("one look-up in a dictionary", GREEN)] * 12, 9, merge=True)
-    strip(axes, 24, 2, [("prepared launch", BLUE)] * 6, 9, merge=True)
+    strip(axes, 9, 3.1, [("straight to the cache of plans", GREEN)] * 12, 9, merge=True)
+    strip(axes, 24, 2, [("plan.run", BLUE)] * 6, 9, merge=True)
     text(axes, 15, 0.4, "a compiler, a mode or a tensor subclass is watching", "center", 8)
     text(axes, 15, 4.6, "plain tensors, and nothing is watching", "center", 8)
     for y in (1.4, 3.6):
