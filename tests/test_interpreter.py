@@ -1,11 +1,18 @@
 """What a GPU computes, for each thing that the stock interpreter gets wrong. With a GPU, these run on it."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
+
+from triton.language.extra import libdevice  # noqa: E402
+from triton.language.extra.cuda import libdevice as cuda_libdevice  # noqa: E402
+from triton.language.extra.libdevice import log1p  # noqa: E402
 
 from swiglu.kernels.triton.interpreter import correct  # noqa: E402
 
@@ -174,6 +181,94 @@ def test_bfloat16_reductions():
 
 
 @triton.jit
+def _extremes(x, y):
+    smallest, place = tl.min(x, 0, return_indices=True)
+    i = tl.arange(0, 4)
+    return tl.where(i == 0, tl.argmax(x, 0), tl.where(i == 1, place, smallest.to(tl.float32)))
+
+
+def test_bfloat16_argmax_and_argmin_compare_numbers_and_not_bits():
+    assert apply(_extremes, torch.tensor([1.5, -2, 0.25, -3], dtype=BF16)).tolist() == [0, 3, -3, -3]
+
+
+@triton.jit
+def _add_booleans(x, y):
+    return (x > 0) + (y > 0)
+
+
+@triton.jit
+def _subtract_booleans(x, y):
+    return (x > 0) - (y > 0)
+
+
+@pytest.mark.parametrize("function", [_add_booleans, _subtract_booleans])
+def test_booleans_wrap_around(function):
+    assert apply(function, torch.tensor([0, 0, 1, 1]), torch.tensor([0, 1, 0, 1])).tolist() == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "expected"),
+    [
+        (torch.float32, torch.int32, [-2, 2**31 - 1, 2**31 - 1, -(2**31), 0]),
+        (BF16, torch.int16, [-2, 2**15 - 1, 2**15 - 1, -(2**15), 0]),
+        (torch.float32, torch.int8, [-2, -1, -1, 0, 0]),
+        (torch.float32, torch.uint32, [0, 3 * 10**9, 2**32 - 1, 0, 0]),
+        (torch.float32, torch.int64, [-2, 3 * 10**9, 2**63 - 1, -(2**63), -(2**63)]),
+        (torch.float64, torch.int32, [-2, 2**31 - 1, 2**31 - 1, -(2**31), -(2**31)]),
+    ],
+)
+def test_a_float_saturates_when_it_becomes_an_integer(source, target, expected):
+    assert apply(_first, torch.tensor([-2.75, 3e9, INF, -INF, NAN], dtype=source), dtype=target).tolist() == expected
+
+
+@triton.jit
+def _call_libdevice(x_ptr, out_ptr, NAME: tl.constexpr, ARITY: tl.constexpr):
+    i = tl.arange(0, 8)
+    x = tl.load(x_ptr + i)
+    if ARITY == 1:
+        tl.store(out_ptr + i, getattr(cuda_libdevice, NAME)(x))
+    else:
+        tl.store(out_ptr + i, getattr(cuda_libdevice, NAME)(x, tl.load(x_ptr + 6)))
+
+
+UNARY = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
+LIBDEVICE = {name: getattr(torch, name) for name in f"{UNARY} erf erfc abs floor ceil trunc isnan isinf".split()} | {
+    "rint": torch.round,
+    "round": lambda x: (x.abs() + 0.5).floor() * x.sign(),
+    "normcdf": torch.special.ndtr,
+    "rcp_rn": torch.reciprocal,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_libdevice(dtype):
+    x = torch.tensor([-INF, -2.5, -0.25, 1e-6, 0.5, 1.5, 3, NAN], dtype=dtype)
+    binary = {"pow": torch.pow, "atan2": torch.atan2, "fmod": torch.fmod, "div_rn": torch.div}
+    for name, function in (LIBDEVICE | binary).items():
+        out, args = torch.empty_like(x, device=DEVICE), (x, x[6]) if name in binary else (x,)
+        _call_libdevice[(1,)](x.to(DEVICE), out, name, len(args))
+        torch.testing.assert_close(out.cpu(), function(*args).to(dtype), equal_nan=True, msg=name)
+
+
+@triton.jit
+def _softplus(x, y):
+    return log1p(libdevice.exp(x)) + libdevice.fast_expf(y)
+
+
+def test_libdevice_runs_however_it_is_imported():
+    x = torch.randn(8)
+    torch.testing.assert_close(apply(_softplus, x), torch.nn.functional.softplus(x) + x.exp())
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="these are the interpreter's messages")
+def test_libdevice_says_what_it_cannot_do():
+    with pytest.raises(Exception, match=r"libdevice.exp does not take \(bf16\)"):
+        apply(_softplus, torch.ones(8, dtype=BF16))
+    with pytest.raises(Exception, match="__nv_j0f does not run in the interpreter"):
+        _call_libdevice[(1,)](torch.ones(8), torch.ones(8), "j0", 1)
+
+
+@triton.jit
 def _clamps(x, y):
     return tl.minimum(x, 1.0) + tl.maximum(x, 2.0) + tl.clamp(x, 4.0, 8.0)
 
@@ -292,3 +387,9 @@ def test_correcting_twice_changes_nothing():
     before = dict(vars(triton.runtime.interpreter.InterpreterBuilder))
     correct()
     assert dict(vars(triton.runtime.interpreter.InterpreterBuilder)) == before
+
+
+def test_an_old_triton_is_told_which_version_is_needed():
+    script = "import triton; triton.__version__ = '3.4.0'; import swiglu.kernels.triton.interpreter"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ImportError: swiglu needs Triton 3.5 or newer, and this is 3.4.0." in done.stderr
