@@ -1,4 +1,4 @@
-"""`python -m swiglu.course run | dry-run | record`, from the root of the repository."""
+"""`python -m swiglu.course run | dry-run | record | starters`, from the root of the repository."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from swiglu.course.exercises import starters
 from swiglu.course.profiles import records
 from swiglu.course.upkeep import notebooks
 
@@ -32,7 +33,11 @@ def main(argv: list[str] | None = None) -> int:
     record.add_argument(
         "--out", type=Path, metavar="DIR", help="where to write (default: records, beside the notebook)"
     )
+    commands.add_parser("starters", help="note the code with which each find-the-bug exercise begins")
     args = parser.parse_args(argv)
+    if args.command == "starters":
+        starters.write(_find(""))
+        return 0
 
     paths = list(dict.fromkeys(path for name in args.notebooks or [""] for path in _find(name)))
     if args.command == "record" and not records.has_gpu():

@@ -8,11 +8,12 @@ from typing import Any
 
 from swiglu.course.reports import compiler
 from swiglu.course.reports.report import GPUS, CompileReport
-from swiglu.course.runtime import mode
+from swiglu.course.runtime import errors, mode
 from swiglu.course.tracing import tracer
 from swiglu.course.tracing.trace import Trace
 
 
+@errors.brief_interrupt("The trace")
 def trace(function: Callable, /, *args: Any, **kwargs: Any) -> Trace:
     """Call `function(*args, **kwargs)` in the interpreter, and report the memory that it touches.
 
@@ -26,6 +27,7 @@ def trace(function: Callable, /, *args: Any, **kwargs: Any) -> Trace:
     return tracer.trace(function, *args, **kwargs)
 
 
+@errors.brief_interrupt("Compilation")
 def compile_reports(function: Any, /, *args: Any, gpu: str = "H100", **kwargs: Any) -> list[CompileReport]:
     """Compile each kernel that `function(*args, **kwargs)` launches, as Triton would for these very arguments.
 

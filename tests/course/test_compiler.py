@@ -89,3 +89,17 @@ def test_misuse_is_explained():
         compile_report(torch.add, meta(1), meta(1))
     with pytest.raises(ValueError, match="unknown GPU 'T4'"):
         compile_report(_gather, gpu="T4")
+
+
+def test_a_launch_that_no_gpu_takes_is_reported():
+    x = meta(2, 1024)
+    assert compile_report(cell(ROWS), x, x).launch_fault is None
+    assert "2,048 threads" in compile_report(cell(ROWS, "BLOCK=1024", "BLOCK=1024, num_warps=64"), x, x).launch_fault
+    x = meta(2, 2**26)
+    assert "cannot launch  its grid is (2, 65536)" in repr(compile_report(cell(ROWS), x, x))
+
+
+def test_prints_are_left_out():
+    x = meta(2, 1024)
+    report = compile_report(cell(ROWS, "    return x *", '    print(x)\n    print("x", x)\n    return x *'), x, x)
+    assert "vprintf" not in report.ptx and report.spills == 0

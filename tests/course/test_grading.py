@@ -45,7 +45,7 @@ def rejected(exercise, answer, *words):
 def test_a_right_kernel_passes_and_leaves_the_random_state_alone():
     state = torch.get_rng_state()
     verdict = grade(KERNEL, cell(ROWS))
-    assert verdict and verdict.message == "8 cases, traffic, compiled for H100"
+    assert verdict and verdict.message == "8 cases, traffic, parallelism, compiled for H100"
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -121,7 +121,7 @@ def test_a_gemm_with_limits_on_its_instructions():
 
     def exercise(**limits):
         halves = {"the last K step overwrites the rest.": lambda x, w: x[:, 64:] @ w[:, 64:].T}
-        return Kernel("GEMM", lambda x, w: x @ w.T, {"two steps": operands}, mistakes=halves, **limits)
+        return Kernel("GEMM", lambda x, w: x @ w.T, {"two steps": operands}, mistakes=halves, programs=1, **limits)
 
     assert grade(exercise(compiled=Compiled(operands, matrix="wgmma", tma=True)), cell(MATMUL))
     rejected(exercise(), cell(MATMUL, "acc +=", "acc ="), "the last K step")
@@ -217,6 +217,15 @@ def test_a_chapter_is_found_by_its_number(tmp_path, monkeypatch, capsys):
         check("99.2", 1)
     with pytest.raises(ValueError, match="is a string"):
         check(3.2, 1)
+
+
+def test_an_interrupt_is_one_line_and_still_stops_the_cell():
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        check("06.5", interrupted)
+    assert caught.value._render_traceback_() == ["The check of 06.5 was interrupted."]
 
 
 def test_source_listings():

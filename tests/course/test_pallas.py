@@ -8,6 +8,7 @@ import pytest
 import torch
 from cells import Edit
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from swiglu import course
 from swiglu.course import pallas, solution
@@ -114,3 +115,19 @@ def test_a_gpu_that_jax_cannot_use_replays(shown, monkeypatch):
     assert on_gpu().us("XLA") == measured
     assert [metadata[METADATA]["status"] for _, metadata in shown] == ["live", "recorded"]
     assert f"JAX {jax.__version__}" in shown[1][0]
+
+
+def test_a_grid_spec_is_planned_as_its_parts_are():
+    def scaled_kernel(scale_ref, x_ref, y_ref):
+        y_ref[...] = scale_ref[0] * x_ref[...]
+
+    def scaled(scale, x, index_map):
+        spec = pl.BlockSpec((8, 128), index_map)
+        grid_spec = pltpu.PrefetchScalarGridSpec(1, grid=(3, 3), in_specs=[spec], out_specs=spec)
+        return pl.pallas_call(scaled_kernel, X, grid_spec=grid_spec)(scale, x)
+
+    scale = jax.ShapeDtypeStruct((1,), jnp.int32)
+    plan = pallas.plan(scaled, scale, X, index_map=lambda i, j, scale_ref: (i, j))
+    assert (plan.steps, plan.bytes, [x.name for x in plan.operands]) == (9, 2 * 4 * 20 * 300, ["x", "y"])
+    with pytest.raises(ValueError, match="cannot read prefetched scalars"):
+        pallas.plan(scaled, scale, X, index_map=lambda i, j, scale_ref: (scale_ref[0], j))

@@ -206,3 +206,72 @@ def test_the_picture_colours_and_labels_each_program():
     assert (t.draw("x", counts=True).axes[0].images[0].get_array() == 2).all()
     with pytest.raises(ValueError, match="nothing to draw"):
         t.draw(program=9)
+
+
+@triton.jit
+def _addresses(x_ptr, out_ptr):
+    i = tl.arange(0, 2)
+    tl.store(out_ptr + i, (x_ptr + i).to(tl.int64))
+
+
+def test_a_pointer_becomes_its_address():
+    def offsets(x):
+        out = torch.empty(2, dtype=torch.int64)
+        _addresses[(1,)](x, out)
+        return out - x.data_ptr()
+
+    assert trace(offsets, torch.ones(2)).result.tolist() == [0, 4]
+
+
+@triton.jit
+def _gather_rows(table_ptr, first_ptr, out_ptr, BY: tl.constexpr):
+    entry, i = tl.load(table_ptr + tl.program_id(0)), tl.arange(0, 4)
+    if BY == "address":
+        row = entry.to(tl.pointer_type(tl.float32))
+    elif BY == "distance":
+        row = first_ptr + entry
+    else:
+        row = first_ptr + (entry - first_ptr.to(tl.int64)) // 4
+    tl.store(out_ptr + tl.program_id(0) * 4 + i, tl.load(row + i))
+
+
+def gather_rows(rows, by):
+    addresses = torch.tensor([row.data_ptr() for row in rows])
+    out = torch.empty(len(rows), 4)
+    _gather_rows[(len(rows),)]((addresses - addresses[0]) // 4 if by == "distance" else addresses, rows[0], out, by)
+    return out
+
+
+@pytest.mark.parametrize("by", ["address", "distance", "difference"])
+def test_a_table_of_pointers_reaches_its_tensors(by):
+    rows = pair(4)
+    t = trace(gather_rows, rows, by)
+    assert torch.equal(t.result, torch.stack(rows)) and t["rows[1]"].loaded == 16
+    with pytest.raises(OutOfBounds):
+        trace(gather_rows, (rows[0], torch.ones(3)), by)
+
+
+def test_a_table_of_pointers_reaches_tensors_that_are_not_arguments():
+    rows = pair(4)
+    assert torch.equal(trace(lambda: gather_rows(rows, "address")).result, torch.stack(rows))
+
+
+@triton.jit
+def _scaled_dot(a_ptr, b_ptr, out_ptr, FORMAT: tl.constexpr, BYTES: tl.constexpr):
+    i, k = tl.arange(0, 16), tl.arange(0, BYTES)
+    a, b = tl.load(a_ptr + i[:, None] * BYTES + k), tl.load(b_ptr + k[:, None] * 16 + i)
+    one = tl.full((16, 2), 127, tl.uint8)
+    tl.store(out_ptr + i[:, None] * 16 + i, tl.dot_scaled(a, one, FORMAT, b, one, FORMAT))
+
+
+@pytest.mark.parametrize(("format", "ones", "row_bytes"), [("e4m3", 0x38, 64), ("e2m1", 0x22, 32)])
+def test_a_scaled_dot_counts_its_flops(format, ones, row_bytes):
+    def gemm(a):
+        _scaled_dot[(1,)](a, a, out := torch.empty(16, 16), format, row_bytes)
+        return out
+
+    try:
+        t = trace(gemm, torch.full((16 * row_bytes,), ones, dtype=torch.uint8))
+    except NotImplementedError as error:
+        pytest.skip(str(error))
+    assert t.flops == 2 * 16 * 16 * 64 and (t.result == 64).all()

@@ -11,7 +11,7 @@ import cutlass
 import torch
 from cutlass import cute
 
-from swiglu.course.reports.report import GPUS, CompileError, CompileReport
+from swiglu.course.reports.report import GPUS, MAX_THREADS, CompileError, CompileReport, grid_fault
 from swiglu.course.runtime import cute_internals, errors, stubs
 
 _TYPES = {torch.float32: cutlass.Float32, torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
@@ -70,7 +70,7 @@ def compile_report(launcher: Callable, /, *args: Any, gpu: str = "H100", **kwarg
         raise CompileError(f"It must launch one kernel, with `kernel(...).launch(...)`, but launches {len(launches)}.")
     name, grid, block, _ = launches[0]
     threads = math.prod(size or 1 for size in block)
-    if 0 in grid + block or threads > 1024 or any((size or 1) > 65535 for size in grid[1:]):
+    if 0 in grid + block or threads > MAX_THREADS or grid_fault(grid):
         raise CompileError(
             f"No GPU launches a grid of {grid} with blocks of {block}. No size may be 0, a block has at most 1024 "
             "threads, and a grid's last two sizes are at most 65,535."

@@ -9,6 +9,7 @@ import torch
 from cutlass import cute
 
 from swiglu.course.cute import compiler, tracer
+from swiglu.course.grading import parallelism
 from swiglu.course.grading.exercise import Exercise, Wrong, attempt
 from swiglu.course.grading.function import Function, Named, in_case
 from swiglu.course.grading.kernel import Compiled, check_written_once
@@ -118,6 +119,9 @@ class CuteKernel(Function):
             report = self._attempt(lambda: compiler.compile_report(launcher, *tensors, gpu=limits.gpu))
             if fault := limits.fault(report):
                 raise Wrong(f"{'Right, but on' if self.simulate else 'On'} the {limits.gpu} {fault}\n\n{report}")
+            # A kernel that is not simulated has the grader's own launcher, and is not compiled at a real size.
+            if self.simulate:
+                parallelism.check_grid(report.grid)
 
     def grade_on_gpu(self, answer: Any) -> None:
         launcher = self.build(answer)

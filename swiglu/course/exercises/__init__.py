@@ -8,8 +8,12 @@ import pkgutil
 import textwrap
 from typing import Any
 
+from swiglu.course.exercises import starters
 from swiglu.course.grading import Exercise
 from swiglu.course.grading.verdict import Verdict, grade
+from swiglu.course.runtime import errors, printing
+
+PRINTED_LINES = 30  # A check runs hundreds of programs, and shows only this much of what they print.
 
 
 def chapters() -> list[str]:
@@ -32,13 +36,14 @@ def find(id: str) -> Exercise:
 
 def check(id: str, answer: Any) -> Verdict:
     """Grade an answer to the exercise with this id, such as "03.2". A wrong answer is reported, and raises nothing."""
-    exercise = find(id)
-    verdict = grade(exercise, answer)
+    with errors.brief_interrupt(f"The check of {id}"), printing.first_lines(PRINTED_LINES):
+        exercise = find(id)
+        verdict = grade(exercise, answer, starters.fingerprints(id))
     name = f"{id} ({exercise.title})"
     if verdict.status == "passed":
         print(f"✓ {name} passed{f': {verdict.message}' * bool(verdict.message)}.")
     elif verdict.status == "failed":
         print(f"✗ {name} failed.\n{textwrap.indent(verdict.message, '  ')}")
     else:
-        print(f"○ {name} is not attempted yet: {verdict.message}.")
+        print(f"○ {name} is not attempted yet: {verdict.message}")
     return verdict

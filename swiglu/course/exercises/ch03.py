@@ -1,6 +1,7 @@
 """Chapter 03: programs, masks, strides, tiles and vector loads."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -30,6 +31,11 @@ def biased(gate: Tensor, up: Tensor, b_gate: Tensor, b_up: Tensor) -> Tensor:
 def large(*shape: int) -> Tensor:
     """A bfloat16 meta tensor, which can be compiled for at any size because it has no memory."""
     return torch.empty(shape, dtype=BFLOAT16, device="meta")
+
+
+def at_llamas_size(count: int = 2, flat: bool = False) -> Callable[[], tuple]:
+    """A case of meta tensors with the size of Llama's gate, as matrices or as vectors."""
+    return cases.each(lambda: large(8192 * 14336) if flat else large(8192, 14336), count)
 
 
 def with_biases(tokens: int, width: int, dtype: torch.dtype = FLOAT32) -> tuple:
@@ -88,8 +94,9 @@ EXERCISES: dict[str, Exercise] = {
         },
         traffic=1,
         verify=no_idle_programs,
+        large=at_llamas_size(flat=True),
     ),
-    "03.2": Kernel("Three bugs", swiglu, cases.matrices() | cases.strided(), traffic=1),
+    "03.2": Kernel("Three bugs", swiglu, cases.matrices() | cases.strided(), traffic=1, large=at_llamas_size()),
     "03.3": Value(
         "Predict the loads",
         LOAD_BITS,

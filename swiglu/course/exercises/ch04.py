@@ -8,7 +8,7 @@ from torch import Tensor
 
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
-from swiglu.course.exercises.ch03 import large, swiglu
+from swiglu.course.exercises.ch03 import at_llamas_size, swiglu
 from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value, Wrong
 from swiglu.course.runtime import torch_internals
 from swiglu.course.tracing.trace import Trace
@@ -170,7 +170,7 @@ EXERCISES: dict[str, Exercise] = {
             "d_gate and d_up are swapped.": lambda *args: _gpt_oss(*args)[::-1],
         },
         traffic=1,
-        compiled=Compiled(cases.each(lambda: large(8192 * 14336), 3), load_bits=128, store_bits=128),
+        compiled=Compiled(at_llamas_size(3, flat=True), load_bits=128, store_bits=128),
     ),
     "04.3": Kernel(
         "It passed its author's test",
@@ -187,6 +187,7 @@ EXERCISES: dict[str, Exercise] = {
         gradients=True,
         launches=2,
         torch_ops=("clone",),
+        large=at_llamas_size(),
     ),
     "04.4": Kernel(
         "Keep only what is needed",
@@ -202,6 +203,7 @@ EXERCISES: dict[str, Exercise] = {
         outputs=("y", "d_gate", "d_up"),
         launches=2,
         verify=least_traffic,
+        large=lambda: (*at_llamas_size(3, flat=True)(), "both"),
     ),
     "04.5": Function(
         "An op with a setting",

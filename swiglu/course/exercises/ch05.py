@@ -10,7 +10,7 @@ from torch import Tensor
 from swiglu import Activation, reference
 from swiglu.course import cases
 from swiglu.course.cases import BFLOAT16, FLOAT32, randn
-from swiglu.course.exercises.ch03 import large, swiglu
+from swiglu.course.exercises.ch03 import at_llamas_size, large, swiglu
 from swiglu.course.grading import Compiled, Exercise, Function, Kernel, Value
 from swiglu.layout import pack, split
 
@@ -94,6 +94,7 @@ EXERCISES: dict[str, Exercise] = {
             "groups of one": in_groups(3, 7, 1),
             "bfloat16": in_groups(3, 192, 64, BFLOAT16),
         },
+        gate="h",
         mistakes={
             "gate and up are swapped: each group of gates comes first.": (
                 lambda h, group: grouped(h.unflatten(-1, (-1, 2, group)).flip(-2).flatten(-3), group)
@@ -120,6 +121,7 @@ EXERCISES: dict[str, Exercise] = {
             "wide": with_gradient(2, 2051),
             "bfloat16": with_gradient(3, 200, BFLOAT16),
         },
+        gate="h",
         mistakes={
             "the gradient is written as two halves, and should be interleaved as h is.": (
                 lambda dy, h: packed_gradient(dy, h, "gate_up")
@@ -178,5 +180,6 @@ EXERCISES: dict[str, Exercise] = {
         | {"columns 2³⁰ apart": columns_far_apart},
         run=into_the_same_layout,
         traffic=1,
+        large=at_llamas_size(),
     ),
 }

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from swiglu.course.cases import Cases, randn
-from swiglu.course.dispatch import compile_report
 from swiglu.course.grading import Compiled, Exercise, Kernel, Wrong
 from swiglu.course.grading.function import Named
 from swiglu.course.tracing.trace import Trace
@@ -129,12 +128,8 @@ def weights_read_once(trace: Trace, x: Tensor, w_gate: Tensor, w_up: Tensor) -> 
     for name in ("w_gate", "w_up"):
         if (times := trace[name].loaded / w_gate.nbytes) > 1:
             raise Wrong(f"Right, but it reads {name} {times:.3g} times over, and the weights are all that takes time.")
-
-
-def judge_programs(launch: Callable[..., Tensor]) -> None:
-    programs = torch.Size(compile_report(launch, *meta((1, 896), (4864, 896), (4864, 896))()).grid).numel()
-    if programs < 264:
-        raise Wrong(f"Right, but at 896 → 4864 it has {programs} programs, and an H100 wants at least 264 of them.")
+        if times < 1:
+            raise Wrong(f"Right, but {name} is read by torch, and not by your kernel.")
 
 
 class SumOfProducts(Kernel):
@@ -147,30 +142,36 @@ class SumOfProducts(Kernel):
 
 
 WEIGHT = (14336, 4096)
+LLAMA = meta((8192, 4096), WEIGHT, WEIGHT)
 
 EXERCISES: dict[str, Exercise] = {
     "06.1": Kernel(
         "Transposed weights, with biases",
         biased,
         sized(biased_operands),
+        gate="x",
         mistakes=BIAS_MISTAKES,
         tolerance=ONE_ROUNDING,
+        large=meta((8192, 4096), WEIGHT[::-1], WEIGHT[::-1], WEIGHT[:1], WEIGHT[:1]),
     ),
     "06.2": Kernel(
         "Right for small inputs",
         gate_up,
         sized(operands, SIZES | {"tiny": (2, 32, 8)}),
+        gate="x",
         mistakes=INSIDE_THE_LOOP | {"the gate is still activated inside the K loop.": gate_activated_each_step},
         tolerance=ONE_ROUNDING,
+        large=LLAMA,
     ),
     "06.3": Kernel(
         "A tile for a smaller GPU",
         gate_up,
         sized(operands, {"whole tiles": (256, 64, 256)}),
+        gate="x",
         tolerance=ONE_ROUNDING,
         traffic=large_tile_traffic,
         compiled=Compiled(
-            meta((8192, 4096), WEIGHT, WEIGHT),
+            LLAMA,
             gpu="RTX 4090",
             spills=0,
             has={r"cp\.async": "it has no asynchronous copy, so nothing is pipelined. That takes two stages or more."},
@@ -180,6 +181,7 @@ EXERCISES: dict[str, Exercise] = {
         "Interleaved weights, with TMA",
         interleaved,
         sized(interleaved_operands),
+        gate="x",
         mistakes={
             SWAPPED: lambda x, w: gate_up(x, w[1::2], w[0::2]),
             "the accumulator is cut into a left and a right half, but here its columns alternate.": split_in_halves,
@@ -198,15 +200,20 @@ EXERCISES: dict[str, Exercise] = {
         "One token, no tensor cores",
         gate_up,
         sized(operands, {"tiny": (1, 16, 8), "long": (1, 2048, 32), "ragged": (1, 1100, 37)}),
+        gate="x",
         mistakes=INSIDE_THE_LOOP | {SWAPPED: lambda x, w_gate, w_up: gate_up(x, w_up, w_gate)},
         tolerance=ONE_ROUNDING,
         verify=weights_read_once,
+        # A split-K needs a second step for the activation, which may be a kernel or torch's.
+        launches=None,
+        torch_ops=None,
         compiled=Compiled(
             meta((1, 4096), WEIGHT, WEIGHT),
             load_bits=128,
             spills=0,
             lacks={r"mma": "it uses the tensor cores. Multiply and add with `*` and `tl.sum`."},
         ),
-        judge=judge_programs,
+        large=meta((1, 896), (4864, 896), (4864, 896)),
+        programs=264,
     ),
 }

@@ -77,6 +77,7 @@ EXERCISES: dict[str, Exercise] = {
             "several blocks": each(lambda: randn(32, 768), 1),
             "ragged tokens": each(lambda: randn(21, 512, dtype=BFLOAT16, scale=3), 1),
         },
+        gate="h",
         mistakes={"the halves are swapped. In this layout up comes first.": lambda h: swiglu(*h.chunk(2, dim=1))},
         large=meta(1024, 2 * 14336, 1),
         traffic=lambda h: 3 * h.nbytes // 2,

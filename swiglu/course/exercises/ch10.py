@@ -198,12 +198,14 @@ EXERCISES: dict[str, Exercise] = {
         swiglu,
         bfloat16(2, whole_vectors=(2048,), ragged=(13,), short=(3,), long=(5003,), one_over=(1025,), one_short=(1023,)),
         verify=partial(efficient, spare=28, advice="Only the last, partial vector may go element by element."),
+        compiled=Compiled(large(8191 * 14335)),
     ),
     "10.6": CuteKernel(
         "Interleaved",
         interleaved,
         # The first has two vectors per row, to tell the mistakes apart. Only a tall one exposes uncoalesced warps.
         bfloat16(1, small=(2, 16), tiny=(1, 8), aligned=(32, 256), ragged=(5, 344), tall=(67, 24), wide=(2, 4104)),
+        gate="h",
         mistakes={
             "gate and up are swapped: the gates are at the even indices.": lambda h: swiglu(h[:, 1::2], h[:, 0::2]),
             "that takes the first half of a row for the gates.": lambda h: swiglu(*h.chunk(2, 1)),

@@ -147,6 +147,11 @@ def routed(counts: list[int], capacity: int, width: int, dtype: torch.dtype = FL
     return make
 
 
+def full_experts() -> tuple:
+    """At four programs each, 32 experts just fill an H100. The counts are real, since they decide who has work."""
+    return large(32, 512, 14336), large(32, 512, 14336), torch.full((32,), 512, dtype=torch.int32), meta(32)
+
+
 def live_bytes(gate: Tensor, up: Tensor, counts: Tensor, scales: Tensor) -> int:
     """The zeros, the live rows, and room for each expert's programs to read its count and scale."""
     _, capacity, width = gate.shape
@@ -254,7 +259,7 @@ EXERCISES: dict[str, Exercise] = {
         torch_ops=("zeros", "new_zeros"),
         traffic=lambda x, expected: 5 * len(x) + 256,
         compiled=Compiled(
-            lambda: (meta(2**20), meta()),
+            lambda: (meta(8192 * 14336), meta()),
             has={r"\b(atom|red)\.": "it has no atomic, so its programs would overwrite each other's maxima."},
         ),
     ),
@@ -284,14 +289,13 @@ EXERCISES: dict[str, Exercise] = {
         },
         torch_ops=("zeros", "zeros_like", "new_zeros"),
         traffic=live_bytes,
-        compiled=Compiled(
-            lambda: (large(8, 2048, 14336), large(8, 2048, 14336), meta(8, dtype=torch.int32), meta(8)), load_bits=128
-        ),
+        compiled=Compiled(full_experts, load_bits=128),
     ),
     "12.6": Kernel(
         "The fused product, in FP8",
         gate_up,
         {"tiny": operands(2, 16, 4), "ragged": operands(150, 208, 72), "one token": operands(1, 400, 136)},
+        gate="x_scales",
         dtype=BFLOAT16,
         tolerance=(0.02, 0.02),
         mistakes={

@@ -20,6 +20,12 @@ from swiglu.course.tracing.trace import Trace
 
 Named = dict[str, Any]
 INCOMING = "incoming gradient"
+# This case is the first one again, with its gates scaled far past 88.7, where exp overflows float32.
+LARGE_GATES, GATE_SCALE = "large gates", 1024
+OVERFLOW = (
+    "an exponential overflows, and inf / inf or 0 · inf is NaN. "
+    "exp(g) / (1 + exp(g)) does so for a large gate, and 1 / (1 + exp(-g)) does not."
+)
 
 
 @dataclass
@@ -30,6 +36,8 @@ class Function(Exercise):
         reference: Gets the case's arguments in float64. Its parameters name the inputs in the feedback.
         mistakes: Maps an explanation to a variant of `reference` that makes that mistake.
         run: `run(answer, *args)` calls an answer that is not a plain function, such as a bare kernel.
+        gate: The input that the gates grow with. If the reference has it, the first case is tried again with that
+            input scaled up, to find an activation that overflows.
         outputs: Names for the results, if there are several.
         dtype: Of the results, if not that of the first floating-point input.
         dtypes: Of the named results that differ from that.
@@ -45,6 +53,7 @@ class Function(Exercise):
     _: KW_ONLY
     mistakes: dict[str, Callable] = field(default_factory=dict)
     run: Callable | None = None
+    gate: str = "gate"
     outputs: tuple[str, ...] = ()
     dtype: torch.dtype | None = None
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
@@ -72,6 +81,9 @@ class Function(Exercise):
         for case in self.cases:
             with in_case(f'Case "{case}"', self._inputs(case)):
                 traces[case] = self._grade_values(answer, case)
+        if self.gate in inspect.signature(self.reference).parameters:
+            with in_case(f'Case "{LARGE_GATES}"', self._inputs(LARGE_GATES)):
+                self._grade_values(answer, LARGE_GATES)
         for case, trace in traces.items():
             inputs = self._inputs(case)
             with in_case(f'Case "{case}"', inputs):
@@ -86,7 +98,10 @@ class Function(Exercise):
     # Running
 
     def _inputs(self, case: str) -> Named:
-        return self._build(self.cases[case])
+        if case != LARGE_GATES:
+            return self._build(self.cases[case])
+        inputs = self._build(next(iter(self.cases.values())))
+        return inputs | {self.gate: GATE_SCALE * inputs[self.gate]}
 
     def _build(self, make: Callable[[], tuple]) -> Named:
         """Fresh inputs, with the same values every time. The notebook's own random numbers are not disturbed."""
@@ -150,6 +165,9 @@ class Function(Exercise):
             own = inputs[name.removeprefix("d_")].dtype if self.gradients and name != "out" else dtype
             own = self.dtypes.get(name, own)
             tolerance = self.tolerance(own) if callable(self.tolerance) else self.tolerance
+            if case == LARGE_GATES and isinstance(expected, Tensor):
+                # Rounding errors grow with the inputs, and the other cases have judged them already.
+                tolerance = tolerance[0], max(tolerance[1], 0.01 * expected.abs().max().item())
             if found := compare.mismatch(name, got.get(name), expected, own, tolerance):
                 return found
         return None
@@ -169,6 +187,8 @@ class Function(Exercise):
                 raise Wrong(f"The input {place} was overwritten. Its owner, autograd perhaps, may still need it.")
         if found := self._mismatch(trace.result, self.reference, case):
             writer, cause = self._blame(trace, found)
+            if case == LARGE_GATES and found.is_nan:
+                cause = OVERFLOW
             cause = cause or self._known_cause(trace.result, case) or self._stride_cause(answer, case)
             if found.is_nan and trace.launches and not cause:
                 cause = (

@@ -1,18 +1,18 @@
 """Exercises whose answer launches Triton kernels, graded on traffic and compiled code as well as on values."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from swiglu.course.grading import compare
+from swiglu.course.grading import compare, parallelism
 from swiglu.course.grading.exercise import Wrong, attempt
 from swiglu.course.grading.function import Function, Named, arguments, in_case
-from swiglu.course.reports.compiler import compile_reports
+from swiglu.course.reports.compiler import collect_calls, compile_reports
 from swiglu.course.reports.report import CompileError, CompileReport
-from swiglu.course.runtime import mode, shipping
+from swiglu.course.runtime import mode, printing, shipping, stubs, worker
 from swiglu.course.tracing import tracer
 from swiglu.course.tracing.bounds import program_name
 from swiglu.course.tracing.trace import Trace
@@ -24,6 +24,7 @@ class Compiled:
 
     Widths are minimums and resources are maximums. `matrix` is the start of an instruction, such as "wgmma".
     `has` and `lacks` map a regular expression over the PTX to what the reader is told if it is absent, or present.
+    An auxiliary launch moves too little for its widths to matter, and need not have any instruction.
     """
 
     case: Callable[[], tuple]
@@ -40,6 +41,13 @@ class Compiled:
     lacks: dict[str, str] | None = None
 
     def fault(self, report: CompileReport) -> str | None:
+        if report.launch_fault:
+            return f"it cannot be launched: {report.launch_fault}"
+        if report.auxiliary:
+            return replace(self, load_bits=0, store_bits=0, matrix=None, tma=False, has=None)._code_fault(report)
+        return self._code_fault(report)
+
+    def _code_fault(self, report: CompileReport) -> str | None:
         for verb, bits, least in (
             ("loads", report.load_bits, self.load_bits),
             ("stores", report.store_bits, self.store_bits),
@@ -73,19 +81,24 @@ class Kernel(Function):
     """A `Function` that must do its work in Triton kernels. They are interpreted first, then compiled, then run.
 
     Attributes:
-        launches: The most launches allowed.
+        launches: The most launches allowed, or None for any number.
         traffic: The most bytes allowed: a multiple of the size of the inputs and outputs, or `traffic(*args)`.
-        torch_ops: The torch operations that may move data, as a trace names them: "mm", "zeros", "sum".
+        torch_ops: The torch operations that may move data, as a trace names them: "mm", "zeros", "sum". None
+            allows them all.
         write_once: Whether it is a fault to store an element of an output twice. Atomics never count.
-        compiled: Limits on the compiled code. With or without them, every case must compile and fit.
+        compiled: Limits on the compiled code. With or without them, every case must compile and launch.
+        large: Builds meta tensors of a real size, at which parallelism is judged. The default is `compiled.case`.
+        programs: How many programs must have work at that size, in each launch that is not auxiliary.
     """
 
     _: KW_ONLY
-    launches: int = 1
+    launches: int | None = 1
     traffic: float | Callable[..., int] | None = None
-    torch_ops: tuple[str, ...] = ()
+    torch_ops: tuple[str, ...] | None = ()
     write_once: bool = True
     compiled: Compiled | None = None
+    large: Callable[[], tuple] | None = None
+    programs: int = parallelism.ENOUGH_PROGRAMS
 
     def grade(self, answer: Any) -> list[str]:
         if not mode.has_triton():
@@ -98,12 +111,13 @@ class Kernel(Function):
         outputs = {name: value for name, value in trace.result.items() if isinstance(value, torch.Tensor)}
         if not any(launch.stored for launch in trace.launches) and any(out.numel() for out in outputs.values()):
             raise Wrong("Right, but no Triton kernel did the work.")
-        if extra := [op for op in trace.torch_ops if op.name not in self.torch_ops and op.stored]:
+        allowed = self.torch_ops
+        if allowed is not None and (extra := [op for op in trace.torch_ops if op.name not in allowed and op.stored]):
             names = ", ".join(dict.fromkeys(op.name for op in extra))
             copies = " A `.contiguous()` or `.reshape()` that has to copy shows as clone." * ("clone" in names)
             moved = sum(op.loaded + op.stored for op in extra)
             raise Wrong(f"Right, but torch moves {moved:,} bytes outside your kernel, in {names}.{copies}")
-        if len(trace.launches) > self.launches:
+        if self.launches is not None and len(trace.launches) > self.launches:
             raise Wrong(f"Right, but it takes {len(trace.launches)} launches. Allowed: {self.launches}.")
         if self.write_once:
             for name in outputs:
@@ -141,13 +155,28 @@ class Kernel(Function):
             inputs = self._inputs(case)
             with in_case(f'Case "{case}"', inputs):
                 self._grade_compiled(answer, inputs, Compiled(self.cases[case], gpu=gpu))
+        large = self.large or (self.compiled.case if self.compiled else None)
+        if large:
+            worker.interpreted(self._grade_parallelism, answer, large)
         if self.compiled:
             inputs = self._build(self.compiled.case)
             with in_case("Compiled case", inputs):
                 self._grade_compiled(answer, inputs, self.compiled)
-        if mode.has_gpu() and not mode.interpreting():
+        checked = ["traffic"] * (self.traffic is not None) + ["parallelism"] * bool(large) + [f"compiled for {gpu}"]
+        if any(map(printing.prints, stubs.kernel_sources(answer))):
+            checked[-1] += " without its prints. Take them out to run it on a GPU"
+        elif mode.has_gpu() and not mode.interpreting():
             self.grade_on(answer, "cuda")
-        return ["traffic"] * (self.traffic is not None) + [f"compiled for {gpu}"]
+        return checked
+
+    def _grade_parallelism(self, answer: Any, large: Callable[[], tuple]) -> None:
+        def check() -> None:
+            for call in collect_calls(self._evaluate, (self._call(answer), inputs), {}):
+                parallelism.check_launch(call, self.programs)
+
+        inputs = self._build(large)
+        with in_case("At full size", inputs):
+            attempt(check, self.seconds)
 
     def _grade_compiled(self, answer: Any, inputs: Named, limits: Compiled) -> None:
         def compile_all() -> list[CompileReport]:

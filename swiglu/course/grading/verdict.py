@@ -1,5 +1,7 @@
 """Grades an answer, and gives the result as a verdict in place of an exception."""
 
+import textwrap
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,12 +22,16 @@ class Verdict:
         """`check` has printed it already."""
 
 
-def grade(exercise: Exercise, answer: Any) -> Verdict:
+def grade(exercise: Exercise, answer: Any, starter: Collection[str] = ()) -> Verdict:
+    """`starter` has the fingerprints of the functions with which a find-the-bug exercise begins."""
     if blank := stubs.blank(answer):
-        return Verdict("not attempted", blank)
+        return Verdict("not attempted", f"{blank}.")
     try:
         return Verdict("passed", ", ".join(exercise.grade(answer)))
     except NotAttempted as stub:
-        return Verdict("not attempted", str(stub))
+        return Verdict("not attempted", f"{stub}.")
     except (Wrong, WorkerError) as fault:
+        if stubs.is_unchanged(answer, starter):  # The fault is still shown, because it is the reader's first clue.
+            clue = textwrap.indent(str(fault), "  ")
+            return Verdict("not attempted", f"the code is as it was given. Here is its first fault.\n{clue}")
         return Verdict("failed", str(fault))

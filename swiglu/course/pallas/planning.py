@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_STEPS = 2**20
+_GRID_SPEC_FIELDS = ("grid", "in_specs", "out_specs", "scratch_shapes")
 
 
 def size(nbytes: float) -> str:
@@ -201,21 +202,31 @@ def overriding(function: Callable[..., Any], interpret: bool, calls: list[tuple]
     return overridden
 
 
+class _Prefetched:
+    """Stands in for an array of prefetched scalars, whose values a plan cannot know."""
+
+    def __getitem__(self, index: Any) -> None:
+        raise ValueError("a plan is made from shapes alone, so its index maps cannot read prefetched scalars")
+
+
 def _plan(kernel: Callable[..., None], inputs: list[Any], outputs: list[Any], options: dict[str, Any]) -> Plan:
-    if "grid_spec" in options:
-        raise ValueError("the course's tools read grid, in_specs and out_specs, and not a grid_spec")
+    if grid_spec := options.get("grid_spec"):
+        options = options | {key: getattr(grid_spec, key) for key in _GRID_SPEC_FIELDS}
+    # Prefetched scalars come first among the inputs. They live in scalar memory, and every index map is given them.
+    scalars = [_Prefetched()] * getattr(grid_spec, "num_scalar_prefetch", 0)
     grid = tuple(np.atleast_1d(options.get("grid", ())).tolist())
     if not 0 < (steps := math.prod(grid)) <= MAX_STEPS:
         raise ValueError(f"the grid is {grid}, which makes {steps:,} steps. These tools take 1 to {MAX_STEPS:,}")
     ids = np.indices(grid).reshape(len(grid), steps)
     parameters = inspect.signature(kernel).parameters.values()
-    names = iter([p.name.removesuffix("_ref") for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD])
+    names = iter([p.name.removesuffix("_ref") for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][len(scalars) :])
     operands: list[Operand] = []
-    for arrays, key in ((inputs, "in_specs"), (outputs, "out_specs")):
-        specs = jax.tree.leaves(options.get(key)) or [pl.BlockSpec()]
+    for arrays, key in ((inputs[len(scalars) :], "in_specs"), (outputs, "out_specs")):
+        given = jax.tree.leaves(options.get(key)) or [pl.no_block_spec]
+        specs = [pl.BlockSpec() if spec is pl.no_block_spec else spec for spec in given]
         for x, spec in zip(arrays, specs * len(arrays), strict=False):  # One spec may stand for all the arrays.
             block = tuple(1 if n is None else n for n in spec.block_shape or x.shape)
-            index = spec.index_map(*ids) if spec.index_map else (0,) * x.ndim
+            index = spec.index_map(*ids, *scalars) if spec.index_map else (0,) * x.ndim
             indices = np.stack([np.broadcast_to(i, steps) for i in jax.tree.leaves(index)], axis=1)
             name = next(names, f"operand {len(operands)}")
             operands.append(Operand(name, x.shape, x.dtype.itemsize, block, indices, key == "out_specs"))

@@ -1,7 +1,10 @@
 """Compiles the Triton kernels that a function launches, for a named GPU that need not be present."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from swiglu.course.reports.report import GPUS, CompileError, CompileReport
 from swiglu.course.runtime import mode, worker
@@ -10,7 +13,7 @@ from swiglu.course.runtime.observer import Call, InsideCustomOps, Observer
 
 def compile_reports(function: Any, /, *args: Any, gpu: str, **kwargs: Any) -> list[CompileReport]:
     """Collects the launches where Triton interprets, and then compiles them where it compiles."""
-    calls = worker.interpreted(_calls, function, args, kwargs, data=False)
+    calls = worker.interpreted(_calls_without_data, function, args, kwargs, data=False)
     return worker.compiling(_compile, calls, gpu)
 
 
@@ -24,13 +27,26 @@ class _Collector(Observer):
         self.calls.append(call)
 
 
-def _calls(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[Call]:
+def collect_calls(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[Call]:
+    """Returns the launches that a function would make, and makes none. This process must be interpreting."""
     from swiglu.course.runtime import triton_internals
 
     collector = _Collector()
     with triton_internals.watching(collector), InsideCustomOps():
         (function[(1,)] if mode.is_kernel(function) else function)(*args, **kwargs)
-    return [triton_internals.without_data(call) for call in collector.calls]
+    largest = max(map(_elements, collector.calls), default=0)
+    return [replace(call, auxiliary=2 * _elements(call) < largest) for call in collector.calls]
+
+
+def _elements(call: Call) -> int:
+    """The number of elements in the largest tensor of a launch."""
+    return max((value.numel() for _, value, _ in call.leaves() if isinstance(value, torch.Tensor)), default=0)
+
+
+def _calls_without_data(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[Call]:
+    from swiglu.course.runtime import triton_internals
+
+    return [triton_internals.without_data(call) for call in collect_calls(function, args, kwargs)]
 
 
 def _compile(calls: list[Call], gpu: str) -> list[CompileReport]:
@@ -40,7 +56,8 @@ def _compile(calls: list[Call], gpu: str) -> list[CompileReport]:
     for call in calls:
         name = call.kernel.fn.__name__
         try:
-            reports.append(CompileReport(name, gpu, call.grid, **triton_internals.compile_call(call, GPUS[gpu][0])))
+            code = triton_internals.compile_call(call, GPUS[gpu][0])
+            reports.append(CompileReport(name, gpu, call.grid, **code, auxiliary=call.auxiliary))
         except Exception as error:
             raise CompileError(
                 f"{name} does not compile for {gpu}.\n{triton_internals.explain_compilation(error)}"

@@ -5,13 +5,16 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from swiglu.course.runtime.listing import Listing
 
 # Each GPU has its compute capability, and the KiB of shared memory that one program may use (CUDA Programming Guide).
 GPUS = {"A100": (80, 163), "RTX 3090": (86, 99), "L4": (89, 99), "RTX 4090": (89, 99), "H100": (90, 227)}
 GPUS |= {"H200": GPUS["H100"], "B200": (100, 227)}
+
+# These limits on a launch are the same for all of those GPUs.
+MAX_THREADS, MAX_GRID = 1024, (2**31 - 1, 65535, 65535)
 
 _LINES_THAT_MATTER = {
     "ptx": (r"\b(ld|st|atom|red)\.\S*global", r"cp\.async\.(c[ag]|bulk\.tensor)", r"mma\.(sync|ws)|mma_async|\.mma\b"),
@@ -23,9 +26,23 @@ class CompileError(Exception):
     """A compiler refused a kernel. Triton's interpreter may well accept one that its compiler does not."""
 
 
+def grid_fault(grid: tuple[int | None, ...]) -> str | None:
+    """Says why no GPU can launch this grid, if none can. A size of None is one that is known only at run time."""
+    if len(grid) > len(MAX_GRID):
+        return f"its grid is {grid}, and a grid has at most three axes."
+    for axis, (size, most) in enumerate(zip(grid, MAX_GRID, strict=False)):
+        if (size or 0) > most:
+            advice = " Only axis 0 may be longer." * (axis > 0)
+            return f"its grid is {grid}, and axis {axis} is limited to {most:,}.{advice}"
+    return None
+
+
 @dataclass(frozen=True, repr=False)
 class CompileReport:
-    """One compiled kernel. Registers and spills are per thread; spills and shared memory are in bytes."""
+    """One compiled kernel. Registers and spills are per thread; spills and shared memory are in bytes.
+
+    `auxiliary` marks a launch whose tensors are small beside another launch's, such as the sum that ends a split-K.
+    """
 
     kernel: str
     gpu: str
@@ -34,6 +51,7 @@ class CompileReport:
     shared: int
     ptx: str
     cubin: bytes
+    auxiliary: bool = field(default=False, kw_only=True)
 
     def _dump(self, option: str) -> str:
         from swiglu.course.runtime import triton_internals
@@ -68,6 +86,13 @@ class CompileReport:
     def fits(self) -> bool:
         """Whether the GPU has the shared memory to launch it."""
         return self.shared <= 1024 * GPUS[self.gpu][1]
+
+    @property
+    def launch_fault(self) -> str | None:
+        """Why no GPU can launch it with this grid and this many warps, or None. The compiler checks neither."""
+        if (threads := 32 * self.num_warps) > MAX_THREADS:
+            return f"its {self.num_warps} warps are {threads:,} threads, and a CTA has at most {MAX_THREADS:,}."
+        return grid_fault(self.grid)
 
     def instructions(self, code: str = "ptx") -> list[str]:
         """The instructions of "ptx" or "sass", without directives, labels and comments."""
@@ -137,7 +162,7 @@ class CompileReport:
             "global loads": widths(self.loads, "shared"),
             "global stores": widths(self.stores, "global"),
             "tensor cores": ", ".join(self.matrix) or "not used",
-        }
+        } | ({"cannot launch": self.launch_fault} if self.launch_fault else {})
 
     def __repr__(self) -> str:
         title = f"{self.kernel}, compiled for {self.gpu} (sm_{GPUS[self.gpu][0]}) with num_warps={self.num_warps}"

@@ -15,6 +15,22 @@ class TookTooLong(BaseException):
     """Not an `Exception`, so that the code being timed cannot catch it by accident."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """An interrupt that a notebook shows as one line. It still stops Run All."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+@contextlib.contextmanager
+def brief_interrupt(activity: str) -> Iterator[None]:
+    """Spares the reader the traceback of an interrupt, which runs through the tools and says nothing of their code."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(f"{activity} was interrupted.") from None
+
+
 def is_readers(filename: str) -> bool:
     path = Path(filename)
     installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, _LIBRARIES))

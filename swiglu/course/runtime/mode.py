@@ -24,6 +24,7 @@ def has_triton() -> bool:
 
 def interpreting() -> bool:
     """Whether this process interprets its kernels. Asking imports Triton."""
+    importlib.import_module("swiglu.kernels.triton.interpreter")  # This comes first, to refuse too old a Triton.
     from swiglu.course.runtime import triton_internals
 
     return triton_internals.interpreting()

@@ -1,7 +1,7 @@
 """What the course's tools are told about launches and torch operations, in terms that need no Triton."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from swiglu.course.runtime import torch_internals
 
 @dataclass
 class Call:
-    """One `kernel[grid](...)`. `options` holds `num_warps` and the like."""
+    """One `kernel[grid](...)`. `options` holds `num_warps` and the like, and `auxiliary` is as in a compile report."""
 
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
     options: dict[str, Any]
+    auxiliary: bool = False
 
     def leaves(self) -> Iterator[tuple[str, Any, bool]]:
         """Each argument's name and value, with tuples opened, and whether it is part of a tensor descriptor."""
@@ -33,6 +34,20 @@ class Call:
 
         for name, value in self.arguments.items():
             yield from walk(name, value)
+
+    def with_tensors(self, convert: Callable[[torch.Tensor], Any]) -> "Call":
+        """Returns the same launch with each tensor converted, those in tuples and tensor descriptors included."""
+
+        def walk(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return convert(value)
+            if type(value).__name__ == "TensorDescriptor":
+                return replace(value, base=walk(value.base))
+            if isinstance(value, tuple):
+                return getattr(value, "_make", tuple)(map(walk, value))
+            return value
+
+        return replace(self, arguments={name: walk(value) for name, value in self.arguments.items()})
 
 
 class Observer:

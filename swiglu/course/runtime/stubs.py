@@ -1,16 +1,18 @@
 """Telling an exercise that has not been attempted from one that has."""
 
 import ast
+import contextlib
 import inspect
 import textwrap
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch.library import CustomOpDef
 
-from swiglu.course.runtime import torch_internals
+from swiglu.bench.fingerprint import canonical, digest
+from swiglu.course.runtime import mode, torch_internals
 from swiglu.course.runtime.errors import is_readers
 from swiglu.course.runtime.listing import unwrap
 
@@ -30,7 +32,23 @@ def blank(answer: Any) -> str | None:
     if isinstance(answer, (tuple, list, dict)):
         parts = answer.values() if isinstance(answer, dict) else answer
         return next(filter(None, (blank(part) for part in parts if part is not None)), None)
-    return next((f"`{f.__name__}` still has a `...` to fill in" for f in _used(answer, set()) if _has_blank(f)), None)
+    unfinished = (name for name, tree in _trees(answer) if has_blank(tree))
+    return next((f"`{name}` still has a `...` to fill in" for name in unfinished), None)
+
+
+def fingerprint(definition: ast.stmt) -> str:
+    """Identifies a function's code, whatever its comments and layout."""
+    return digest([canonical(definition)])
+
+
+def is_unchanged(answer: Any, starter: Collection[str]) -> bool:
+    """Whether the answer still uses every function that its exercise began with. `starter` has their fingerprints."""
+    return bool(starter) and set(starter) <= {fingerprint(tree) for _, tree in _trees(answer)}
+
+
+def kernel_sources(answer: Any) -> list[str]:
+    """The source of each of the reader's Triton kernels that the answer uses, helpers included."""
+    return [_source(unwrap(value)) for value in _used(answer, set()) if mode.is_kernel(value)]
 
 
 def is_stub(error: BaseException) -> bool:
@@ -41,21 +59,22 @@ def is_stub(error: BaseException) -> bool:
     )
 
 
-def _used(value: Any, seen: set[int]) -> Iterator[types.FunctionType]:
+def _used(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yields the reader's functions that `value` reaches, each as its decorators left it."""
     if id(value) in seen or inspect.ismodule(value):
         return
     seen.add(id(value))
     parts = [getattr(value, rule, None) for rule in _WRAPPED.get(type(value).__name__, ())]
     if isinstance(value, CustomOpDef):
         parts += torch_internals.rules(value)
-    value = unwrap(value)
+    decorated, value = value, unwrap(value)
     # An autograd function's `apply` is one of these, and leads to its class.
     if inspect.ismethod(value) or inspect.isbuiltin(value):
         parts += [value.__self__, getattr(value, "__func__", None)]
     elif inspect.isclass(value):
         parts += vars(value).values()
     elif inspect.isfunction(value) and is_readers(value.__code__.co_filename):
-        yield value
+        yield decorated
         parts += [value.__globals__.get(name) for name in _names(value.__code__)]
         parts += inspect.getclosurevars(value).nonlocals.values()
     for part in parts:
@@ -69,11 +88,19 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _has_blank(function: types.FunctionType) -> bool:
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError):  # Generated code has no source, and a lambda's line need not parse.
-        return False
+def _source(function: types.FunctionType) -> str:
+    return textwrap.dedent(inspect.getsource(function))
+
+
+def _trees(answer: Any) -> Iterator[tuple[str, ast.stmt]]:
+    """Yields the name and the syntax tree of each of the reader's functions that the answer uses."""
+    for function in map(unwrap, _used(answer, set())):
+        # Generated code has no source, and a lambda's line need not parse.
+        with contextlib.suppress(OSError, SyntaxError):
+            yield function.__name__, ast.parse(_source(function)).body[0]
+
+
+def has_blank(tree: ast.AST) -> bool:
     nodes = list(ast.walk(tree))
     # The `...` in x[..., :n] is not a blank.
     indices = [node.slice for node in nodes if isinstance(node, ast.Subscript)]

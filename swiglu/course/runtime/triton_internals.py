@@ -5,8 +5,8 @@ import functools
 import importlib
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,9 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction, create_function_from_signature
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from swiglu.course.ptx import inline
+from swiglu.course.runtime import printing
 from swiglu.course.runtime.observer import Call, Observer
 from swiglu.kernels.triton.interpreter import correct
 
@@ -38,7 +38,8 @@ def interpreting() -> bool:
 _observers: list[Observer] = []
 
 # An address alone cannot tell a stray pointer from a good one into the next tensor. So a pointer carries its argument's
-# number in its unused top bits, through whatever arithmetic the kernel does, and loses it at the access.
+# number in its unused top bits, through whatever arithmetic the kernel does, and loses it at the access or
+# when it becomes an integer. A pointer that is made from an integer has the number 0.
 _NUMBER_SHIFT = 52
 
 
@@ -65,7 +66,11 @@ def _install_hooks() -> None:
     _hook(stock.InterpretedFunction, "rewrite", _remember_kernel)
     _hook(stock.GridExecutor, "__call__", _run)
     _hook(stock, "_implicit_cvt", _number_pointer)
+    _hook(builder, "create_ptr_to_int", _pointer_to_integer)
     _hook(builder, "create_dot", _count_dot)
+    if not hasattr(builder, "create_dot_scaled"):
+        builder.create_dot_scaled = _no_dot_scaled
+    _hook(builder, "create_dot_scaled", _count_dot_scaled)
     _hook(builder, "create_barrier", lambda *_: _observers[-1].barrier())
     _hook(builder, "create_inline_asm", _assemble)
     # Block pointers and descriptors end up in these too. The numbers are the positions of the pointers and the mask.
@@ -91,7 +96,7 @@ def _remember_kernel(original: Callable, kernel: Any) -> Callable:
 
 
 def _run(original: Callable, executor: Any, /, *args: Any, grid: Any = None, warmup: Any = None, **kwargs: Any) -> None:
-    kernel, grid = _kernels[executor.fn], executor.grid
+    kernel, grid = _kernels[inspect.unwrap(executor.fn)], executor.grid
     signature = inspect.signature(kernel.fn)
     options = {name: kwargs.pop(name) for name in list(kwargs) if name not in signature.parameters}
     try:
@@ -123,11 +128,20 @@ def _number_pointer(original: Callable, value: Any) -> Any:
     return converted
 
 
-def _access(kind: str, pointers_at: int, mask_at: int | None, original: Callable, *args: Any, **kwargs: Any) -> Any:
-    pointers = args[pointers_at]
+def _split(pointers: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the number and the address that each pointer holds."""
     numbered = pointers.data.view(np.int64)
     numbers = (numbered + (1 << _NUMBER_SHIFT - 1)) >> _NUMBER_SHIFT
-    addresses = numbered - (numbers << _NUMBER_SHIFT)
+    return numbers, numbered - (numbers << _NUMBER_SHIFT)
+
+
+def _pointer_to_integer(original: Callable, builder: Any, pointers: Any, to: Any) -> Any:
+    return original(builder, stock.TensorHandle(_split(pointers)[1].view(np.uint64), pointers.dtype), to)
+
+
+def _access(kind: str, pointers_at: int, mask_at: int | None, original: Callable, *args: Any, **kwargs: Any) -> Any:
+    pointers = args[pointers_at]
+    numbers, addresses = _split(pointers)
     active = np.broadcast_to(True if mask_at is None else np.asarray(args[mask_at].data, bool), addresses.shape)
     size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
     for number in np.unique(numbers[active]):
@@ -163,12 +177,53 @@ def _count_dot(original: Callable, builder: Any, a: Any, b: Any, *rest: Any) -> 
     return original(builder, a, b, *rest)
 
 
+def _count_dot_scaled(original: Callable, builder: Any, a: Any, a_scale: Any, a_format: Any, *rest: Any) -> Any:
+    result = original(builder, a, a_scale, a_format, *rest)
+    # FP4 has two elements per byte, along M or along K, so A's elements are counted and not its shape.
+    elements = a.data.size * (2 if a_format == stock._ir.ScaleDotElemTypeTY.E2M1 else 1)
+    _observers[-1].dot(2 * elements * result.data.shape[-1])
+    return result
+
+
+def _no_dot_scaled(*_: Any) -> None:
+    raise NotImplementedError(f"Triton {triton.__version__} cannot interpret tl.dot_scaled, as 3.8 and newer can")
+
+
 def _assemble(
     original: Callable, builder: Any, asm: str, constraints: str, args: list, types: list, pure: bool, pack: int
 ) -> Any:
     outputs = [np.empty(args[0].data.shape, stock._get_np_dtype(type.scalar)) for type in types]
     inline.run(asm, constraints, [arg.data for arg in args], outputs, pack)
     return SimpleNamespace(get_result=lambda i: stock.TensorHandle(outputs[i], types[i].scalar))
+
+
+# Running some of a launch's programs
+
+
+class EndProgram(BaseException):
+    """Ends one program of `run_programs`. It is no `Exception`, because the interpreter would wrap that."""
+
+
+class _Chosen:
+    """Stands in for a kernel's function, and runs the chosen programs of a grid when it is called once."""
+
+    def __init__(self, function: Any, grid: tuple[int, ...], programs: Iterable[tuple[int, ...]]) -> None:
+        functools.update_wrapper(self, function)
+        self.__globals__, self.__signature__ = function.__globals__, inspect.signature(function)
+        self.function, self.grid, self.programs = function, grid, programs
+
+    def __call__(self, /, **arguments: Any) -> None:
+        stock.interpreter_builder.set_grid_dim(*(*self.grid, 1, 1)[:3])
+        for program in self.programs:
+            stock.interpreter_builder.set_grid_idx(*(*program, 0, 0)[:3])
+            with contextlib.suppress(EndProgram):
+                self.function(**arguments)
+
+
+def run_programs(call: Call, programs: Iterable[tuple[int, ...]]) -> None:
+    """Interprets only these programs of a launch. Each sees the whole grid in `tl.num_programs`."""
+    chosen = _Chosen(call.kernel.rewrite(), call.grid, programs)
+    stock.GridExecutor(chosen, call.kernel.arg_names, (1,) * len(call.grid))(**call.arguments)
 
 
 # Sending kernels to a process in the other mode
@@ -198,7 +253,12 @@ def _jit(function: Any, options: dict[str, Any]) -> Any:
     # Only the globals that the body names have travelled, but `tl.constexpr` is named by the signature.
     function.__globals__.setdefault("tl", tl)
     function.__globals__.setdefault("triton", triton)
-    return triton.jit(function, **options)
+    kernel = triton.jit(function, **options)
+    # A kernel comes to a compiling process to be reported on. The compiler refuses `print(x)`, and a print that it
+    # accepts adds stores and a stack.
+    if isinstance(kernel, JITFunction) and printing.prints(kernel.src):
+        kernel._unsafe_update_src(printing.without_prints(kernel.src))
+    return kernel
 
 
 # Compiling with no GPU
@@ -216,16 +276,7 @@ class _Pointer:
 
 
 def without_data(call: Call) -> Call:
-    def strip(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return _Pointer(value.dtype, value.data_ptr() % 16)
-        if isinstance(value, TensorDescriptor):
-            return replace(value, base=strip(value.base))
-        if isinstance(value, tuple):
-            return getattr(value, "_make", tuple)(map(strip, value))
-        return value
-
-    return replace(call, arguments={name: strip(value) for name, value in call.arguments.items()})
+    return call.with_tensors(lambda tensor: _Pointer(tensor.dtype, tensor.data_ptr() % 16))
 
 
 def compile_call(call: Call, capability: int) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Stopping an interpreted kernel before it touches memory that is not its own."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+import gc
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ import torch
 from swiglu.course.runtime.observer import Call, Observer
 
 _VERBS = {"load": "load", "store": "store to", "atomic": "update"}
+_MAX_TABLE_ENTRIES = 4096  # A tensor of int64 up to this size may be a table of addresses, or of distances.
 
 
 class OutOfBounds(IndexError):
@@ -45,6 +48,17 @@ class View:
         return np.where(table[nearest] == offsets, indices[nearest], -1)
 
 
+def live_views(addresses: np.ndarray) -> Iterator[View]:
+    """Finds this process's tensors that hold any of the addresses. A table of pointers may be all that names them."""
+    for value in gc.get_objects():
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu:
+            with contextlib.suppress(RuntimeError):  # A sparse tensor, for one, has no storage.
+                storage = value.untyped_storage()
+                offsets = addresses - storage.data_ptr()
+                if value.numel() and ((offsets >= 0) & (offsets < storage.nbytes())).any():
+                    yield View(value)
+
+
 class Bounds:
     """The memory that one launch may touch. Its tensor arguments are numbered from 1."""
 
@@ -62,24 +76,30 @@ class Bounds:
         self.described = [described for _, _, described in tensors]
         self.given = [*self.views, *inputs]
         self.integers = {value for _, value, _ in leaves if type(value) is int and value}
+        for _, tensor, _ in tensors:
+            if tensor.dtype == torch.int64 and tensor.numel() <= _MAX_TABLE_ENTRIES:
+                self.integers.update(filter(None, np.ravel(tensor.tolist()).tolist()))
 
     def number(self, tensor: torch.Tensor) -> int:
         return 1 + [view.key for view in self.views].index(View(tensor).key)
 
-    def reachable(self, number: int, known: Iterable[View]) -> Iterable[View]:
-        """The tensors that a pointer may reach.
+    def reachable(self, number: int, known: Iterable[View], addresses: np.ndarray) -> Iterable[View]:
+        """The tensors that the pointers with these addresses may reach.
 
         Besides its own, they are the arguments that share its storage, since one load can fetch interleaved gate and
-        up, and any tensor whose distance from it was passed in, since one descriptor can span two weights.
+        up, and any tensor whose address or distance from it was passed in, since one descriptor can span two weights.
         """
-        # The pointer was itself loaded from memory, so it may point into any tensor.
+        # The pointer was made from an integer, so it may point into any tensor. The slow search for one comes last.
         if not 0 < number <= len(self.views):
             yield from known
+            yield from live_views(addresses)
             return
         own = self.views[number - 1]
         yield own
         yield from (other for other in self.given if other.storage is own.storage and other is not own)
-        yield from (other for other in known if (other.address - own.address) / own.itemsize in self.integers)
+        for other in known:
+            if {other.address, (other.address - own.address) / own.itemsize} & self.integers:
+                yield other
 
     def fault(self, kind: str, program: tuple[int, ...], number: int, strays: np.ndarray) -> OutOfBounds:
         who = f"Program {program_name(program[: self.rank])} of {self.kernel} was about to {_VERBS[kind]}"
@@ -115,13 +135,13 @@ class Guard(Observer):
         run()
 
     def number(self, tensor: torch.Tensor) -> int:
-        number = self.bounds.number(tensor)
-        return 0 if self.bounds.described[number - 1] else number  # A descriptor checks its own bounds.
+        return self.bounds.number(tensor)
 
     def access(self, kind: str, program: tuple[int, ...], number: int, addresses: np.ndarray, size: int) -> None:
-        if number == 0:
+        # A descriptor checks its own bounds, and a pointer that was made from an integer has none that are known.
+        if number == 0 or (0 < number <= len(self.bounds.views) and self.bounds.described[number - 1]):
             return
-        for view in self.bounds.reachable(number, self.bounds.views):
+        for view in self.bounds.reachable(number, self.bounds.views, addresses):
             offsets = addresses - view.storage.data_ptr()
             addresses = addresses[(offsets < 0) | (offsets + size > view.storage.nbytes())]
             if not addresses.size:

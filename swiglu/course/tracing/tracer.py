@@ -112,13 +112,13 @@ class _Recorder(InsideCustomOps, Observer):
         step.stored += addresses.size * size * (kind != "load")
         name = bounds.names[number - 1] if 0 < number <= len(bounds.names) else "indirect"
         site = hash(tuple((frame.f_code.co_name, frame.f_lasti) for frame, _ in traceback.walk_stack(None)))
-        for view in bounds.reachable(number, self.known.values()):
+        for view in bounds.reachable(number, list(self.known.values()), addresses):
             if size > view.itemsize:  # A pointer that was cast to a larger type covers several elements.
                 addresses, size = np.add.outer(addresses, np.arange(0, size, view.itemsize)).ravel(), view.itemsize
             inside = view.locate(addresses) >= 0
             if inside.any():
                 access = Access(kind, self.launches, program[: bounds.rank], addresses[inside], size, site)
-                self.accesses.append((name, view, access))
+                self.accesses.append((name, self.known.setdefault(view.key, view), access))
             addresses = addresses[~inside]
             if not addresses.size:
                 return

@@ -33,4 +33,7 @@ WRONG = [
     ("03.5", "rounded to 16 bits", Edit("(up_ptr + offsets, mask).to(tl.float32) + b_up", ROUNDED_SUM)),
     ("03.5", "mask missing", Edit("(rows < tokens) & (columns < width)", "columns < width")),
     ("03.5", "could move 128", Edit("256", "32")),
+    ("03.1", "axis 1 is limited to 65,535", Edit("program_id(0)", "program_id(1)", "(programs,)", "(1, programs)")),
+    ("03.1", "64 warps are 2,048 threads", Edit("BLOCK=256", "BLOCK=256, num_warps=64")),
+    ("03.4", "exp(g) / (1 + exp(g)) does so", Edit("tl.sigmoid(gate)", "(tl.exp(gate) / (1 + tl.exp(gate)))")),
 ]

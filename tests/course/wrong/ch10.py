@@ -2,6 +2,21 @@ from cells import Edit
 
 TV = '"((16,4),(8,2)):((64,1),(8,4))"'
 PAIRS = "h[None, (row, vector)].load().reshape((2, 4))"
+ONE_BLOCK = Edit(
+    *("@cute.kernel\ndef interleaved_kernel(h, y):", "@cute.jit\ndef tile(h, y, row, across):"),
+    *("    row, across, _ = cute.arch.block_idx()\n", ""),
+    *("grid=(tokens, cute.ceil_div(vectors, 128), 1)", "grid=(1, 1, 1)"),
+    "@cute.jit\ndef interleaved(",
+    """@cute.kernel
+def interleaved_kernel(h, y):
+    for row in range(y.shape[1][0]):
+        for across in range(cute.ceil_div(y.shape[1][1], 128)):
+            tile(h, y, row, across)
+
+
+@cute.jit
+def interleaved(""",
+)
 
 WRONG = [
     ("10.1", "a view keeps the memory", Edit('"(3,4):(2,6)"', '"(3,4):(4,1)"')),
@@ -64,4 +79,5 @@ WRONG = [
             "pairs[0, None].load(), pairs[1, None].load()",
         ),
     ),
+    ("10.6", "it has 1 program.", ONE_BLOCK),
 ]

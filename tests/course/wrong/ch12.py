@@ -5,6 +5,9 @@ BITS = "x.to(tl.int32, bitcast=True) & 0x7FFFFFFF"
 ATOMIC = 'tl.atomic_max(actual_ptr, tl.max(size) / 448, sem="relaxed")'
 RELOAD = "tl.load(up_ptr + offsets, mask, other=0.0).to(tl.float32) * gate * tl.sigmoid(gate) / scale"
 ACTIVATED = "gate * tl.sigmoid(gate) * up"
+ONE_OF_FOUR = Edit(
+    "tl.program_id(0), tl.cdiv(n, BLOCK), tl.num_programs(0)", "tl.where(tl.program_id(0) == 0, tl.cdiv(n, BLOCK), 0)"
+)
 
 WRONG = [
     ("12.1", "sign is lost", Edit("-size if sign else size", "size")),
@@ -54,4 +57,5 @@ WRONG = [
     ),
     ("12.6", "are swapped", Edit("gate, up = tl.split", "up, gate = tl.split")),
     ("12.6", "no FP8 wgmma", Edit("tl.dot(x, w, acc)", "tl.dot(x.to(tl.float16), w.to(tl.float16), acc)")),
+    ("12.5", "96 of its 128 programs have nothing to do", ONE_OF_FOUR),
 ]

@@ -3,6 +3,24 @@ from cells import Edit
 STORE_SUMS = "tl.store(sums_ptr + tl.program_id(0) * width + cols, "
 ONE_ROW = ("sums.sum(0)", "sums", "beta.new_empty(grid(gate)[0], len(beta))")
 
+
+def looping(grid, first_row):
+    """The forward kernel, with programs that go through every tile from `first_row` on."""
+    launcher = f"""
+@triton.jit
+def loop_kernel(gate_ptr, up_ptr, beta_ptr, y_ptr, tokens, width, gate_stride, up_stride):
+    for i in range({first_row}, tl.cdiv(tokens, 16)):
+        for j in range(tl.cdiv(width, 128)):
+            capglu_kernel(i, j, gate_ptr, up_ptr, beta_ptr, y_ptr, tokens, width, gate_stride, up_stride)
+
+
+def capglu("""
+    return Edit(
+        *("tl.program_id(0)", "i", "tl.program_id(1)", "j", "def capglu_kernel(", "def capglu_kernel(i, j, "),
+        *("capglu_kernel[grid]", f"loop_kernel[{grid}]", "def capglu(", launcher),
+    )
+
+
 WRONG = [
     ("13.1", "do not average", Edit("step / (rest + mlps / 1.2)", "0.4 + 0.6 * 1.2")),
     ("13.1", "not 20% less", Edit("mlps / 1.2", "mlps * 0.8")),
@@ -45,4 +63,6 @@ WRONG = [
     ("13.6", "other=", Edit(", other=0.0", "")),
     ("13.6", "gradient of a sum", Edit("dy.stride())", "(dy.shape[1], 1))")),
     ("13.6", "behind autograd's back", Edit("        return y", "        ctx.gate = gate\n        return y")),
+    ("13.5", "it has 1 program.", looping("(1,)", "0")),
+    ("13.5", "131 of its 132 programs have nothing to do", looping("(132,)", "tl.program_id(0) * tokens")),
 ]
