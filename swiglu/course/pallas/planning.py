@@ -222,8 +222,8 @@ def _plan(kernel: Callable[..., None], inputs: list[Any], outputs: list[Any], op
     names = iter([p.name.removesuffix("_ref") for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][len(scalars) :])
     operands: list[Operand] = []
     for arrays, key in ((inputs[len(scalars) :], "in_specs"), (outputs, "out_specs")):
-        given = jax.tree.leaves(options.get(key)) or [pl.no_block_spec]
-        specs = [pl.BlockSpec() if spec is pl.no_block_spec else spec for spec in given]
+        given: list[Any] = jax.tree.leaves(options.get(key)) or [pl.no_block_spec]
+        specs: list[Any] = [pl.BlockSpec() if spec is pl.no_block_spec else spec for spec in given]
         for x, spec in zip(arrays, specs * len(arrays), strict=False):  # One spec may stand for all the arrays.
             block = tuple(1 if n is None else n for n in spec.block_shape or x.shape)
             index = spec.index_map(*ids, *scalars) if spec.index_map else (0,) * x.ndim

@@ -65,7 +65,7 @@ def patch(names: dict[str, Any]) -> None:
 @functools.cache
 def _patch_modules() -> dict[Callable, Callable]:
     """Replaces the functions of both modules, and returns what became of each."""
-    replacements = {}
+    replacements: dict[Callable, Callable] = {}
     for name, builtin in inspect.getmembers(cuda, tl.core.is_builtin):
         for module in (placeholders, cuda):
             if original := getattr(module, name, None):
