@@ -73,12 +73,17 @@ def _used(value: Any, seen: set[int]) -> Iterator[Any]:
         parts += [value.__self__, getattr(value, "__func__", None)]
     elif inspect.isclass(value):
         parts += vars(value).values()
-    elif inspect.isfunction(value) and is_readers(value.__code__.co_filename):
+    elif inspect.isfunction(value) and _is_readers_function(value):
         yield decorated
         parts += [value.__globals__.get(name) for name in _names(value.__code__)]
         parts += inspect.getclosurevars(value).nonlocals.values()
     for part in parts:
         yield from _used(part, seen)
+
+
+def _is_readers_function(function: types.FunctionType) -> bool:
+    # A Triton that was built from source lies outside site-packages, and its libdevice is made of `...`.
+    return is_readers(function.__code__.co_filename) and not str(function.__module__).startswith("triton.")
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

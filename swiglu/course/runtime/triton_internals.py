@@ -68,9 +68,10 @@ def _install_hooks() -> None:
     _hook(stock, "_implicit_cvt", _number_pointer)
     _hook(builder, "create_ptr_to_int", _pointer_to_integer)
     _hook(builder, "create_dot", _count_dot)
-    if not hasattr(builder, "create_dot_scaled"):
-        builder.create_dot_scaled = _no_dot_scaled
-    _hook(builder, "create_dot_scaled", _count_dot_scaled)
+    if hasattr(builder, "create_dot_scaled"):
+        _hook(builder, "create_dot_scaled", _count_dot_scaled)
+    else:
+        _hook(type(stock.interpreter_semantic), "dot_scaled", _no_dot_scaled)
     _hook(builder, "create_barrier", lambda *_: _observers[-1].barrier())
     _hook(builder, "create_inline_asm", _assemble)
     # Block pointers and descriptors end up in these too. The numbers are the positions of the pointers and the mask.

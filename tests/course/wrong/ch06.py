@@ -40,6 +40,7 @@ WRONG = [
     ("06.5", "expected (1, 0)", lambda index, rows, columns, group: divmod(index, columns)),
     ("06.6", "rounded to bfloat16", Edit(".to(tl.float32)", "")),
     ("06.6", "76 programs", Edit("BN = 4", "BN = 64", "BK=1024", "BK=64")),
+    ("06.6", "w_up is read by torch", Edit("(x, w_gate, w_up, y, N", "(x, w_gate, w_up.float(), y, N")),
     ("06.6", "bits at a time", Edit("BK=1024", "BK=32")),
     ("06.6", "are swapped", Edit("gate, up =", "up, gate =")),
     ("06.6", "other=", Edit(", other=0.0", "")),
