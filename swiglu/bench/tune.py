@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from tqdm import tqdm
 
 from swiglu.activation import Activation
@@ -56,13 +57,16 @@ def _random(device: str, *shape: int) -> torch.Tensor:
     return torch.randn(shape, device=device, dtype=torch.bfloat16)
 
 
-def gate_up(tokens: int, hidden: int, width: int, device: str, fp8: bool = False) -> tuple[Problem, Planner]:
+def gate_up(tokens: int, hidden: int, width: int, device: str, fp8: str | None = None) -> tuple[Problem, Planner]:
+    """`fp8` says which scales there are: "per_row" or "per_tensor"."""
     x, w, y = _random(device, tokens, hidden), _random(device, 2 * width, hidden), _random(device, tokens, width)
     packed = GateUp(x, w / hidden**0.5, None, None, None, y)
     if fp8:
         (x, x_scale), (w, w_scale), one = quantize_weight(x), quantize_weight(packed.w_gate), y.new_ones(()).float()
         packed = GateUp(x, w, None, None, None, y.to(E4M3), x_scale=x_scale, w_gate_scale=w_scale)
         packed = packed._replace(y_scale=one / 20, actual_scale=one)
+    if fp8 == "per_tensor":
+        packed = packed._replace(x_scale=x_scale.max(), w_scale=w_scale.max(), w_gate_scale=None)
 
     def planner(candidate: Candidate, backend: str | None) -> Callable[[], object]:
         separate = candidate == TWO_GEMMS
@@ -92,12 +96,11 @@ class Gemm(NamedTuple):
         return {candidate.name: candidate for group in self.candidates.values() for candidate in group}
 
 
+_FP8_TILES: dict[str | None, Sequence[Candidate]] = {"cute": cute_tiles.GATE_UP_FP8, "triton": triton_tiles.GATE_UP_FP8}
 GEMMS = {
     "gate_up": Gemm(gate_up, {"cute": cute_tiles.GATE_UP, "triton": triton_tiles.GATE_UP, None: (ONE_GEMM, TWO_GEMMS)}),
-    "gate_up_fp8": Gemm(
-        partial(gate_up, fp8=True),
-        {"cute": cute_tiles.GATE_UP_FP8, "triton": triton_tiles.GATE_UP_FP8, None: (ONE_GEMM, TWO_GEMMS)},
-    ),
+    "gate_up_fp8": Gemm(partial(gate_up, fp8="per_row"), _FP8_TILES | {None: (ONE_GEMM, TWO_GEMMS)}),
+    "gate_up_fp8_per_tensor": Gemm(partial(gate_up, fp8="per_tensor"), _FP8_TILES | {None: (ONE_GEMM,)}),
     "down_backward": Gemm(
         down_backward, {"cute": cute_tiles.DOWN_BACKWARD, "triton": triton_tiles.DOWN_BACKWARD, None: (ONE_GEMM,)}
     ),
@@ -160,17 +163,16 @@ def fit(sweep: Sweep) -> costs.Table:
 
 
 def _fit_one(candidate: Candidate, rows: Sequence[Measurement], bytes_per_us: float) -> Cost:
-    """Least squares on the logarithm of the time, over costs that cannot be negative."""
-    columns = [(candidate.waves(row.problem), row.n, row.k_bytes, row.times[candidate.name]) for row in rows]
-    waves, n, k_bytes, measured = torch.tensor(columns, dtype=torch.float64).T
-    problems: Any = rows[0].problem._replace(n=n, k_bytes=k_bytes)
-    roots = torch.tensor([0.6, 1.0, 2.5], dtype=torch.float64, requires_grad=True)
+    """Minimises the error in the logarithm of the time, robustly, since cuBLAS has the odd very slow shape."""
+    work = costs.Work(*torch.tensor([costs.work(candidate, row.problem) for row in rows], dtype=torch.float64).T)
+    measured = torch.tensor([row.times[candidate.name] for row in rows], dtype=torch.float64)
+    roots = torch.tensor([0.6, 1.0, 0.3, 2.5], dtype=torch.float64, requires_grad=True)  # A square is never negative.
     optimiser = torch.optim.LBFGS([roots], max_iter=500, tolerance_change=1e-14, line_search_fn="strong_wolfe")
 
     def loss() -> Any:
         optimiser.zero_grad()
-        predicted: Any = costs.predict(Cost(*roots.square()), waves, problems, bytes_per_us)
-        error = (predicted / measured).log().square().sum()
+        predicted: Any = costs.predict(Cost(*roots.square()), work, bytes_per_us)
+        error = F.smooth_l1_loss(predicted.log(), measured.log(), beta=0.05, reduction="sum")
         error.backward()
         return error
 
@@ -183,7 +185,7 @@ def regrets(sweep: Sweep, table: costs.Table, gemm: str, backend: str) -> Iterat
     candidates = [*GEMMS[gemm].candidates[backend], ONE_GEMM]
     for row in sweep.measurements:
         if row.gemm == gemm and all(candidate.name in row.times for candidate in candidates):
-            chosen = row.times[min(candidates, key=partial(table.time, problem=row.problem)).name]
+            chosen = row.times[table.choose(candidates, row.problem).name]
             yield chosen / min(row.times[candidate.name] for candidate in candidates), chosen / row.times[ONE_GEMM.name]
 
 

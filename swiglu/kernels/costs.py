@@ -1,6 +1,6 @@
 """The model by which a GEMM's tile is chosen, or the GEMM is left to cuBLAS. Nothing is tuned at call time.
 
-`python -m swiglu.bench.tune` times every candidate, and fits its three costs. costs.json holds those of an H100, and
+`python -m swiglu.bench.tune` times every candidate, and fits its four costs. costs.json holds those of an H100, and
 the environment variable SWIGLU_COSTS names a file to read in its place.
 """
 
@@ -18,6 +18,7 @@ from swiglu.kernels.interface import DownBackward, GateUp, Options, Refusal
 from swiglu.kernels.launcher import sm_count
 
 SHIPPED = Path(__file__).with_name("costs.json")
+MARGIN = 1.03  # A fused kernel must be predicted to win by this much, since the model errs by a few per cent.
 STEP_BYTES = 128  # A step along K covers this much of each row.
 
 
@@ -31,7 +32,13 @@ class Problem(NamedTuple):
 
 def gate_up_problem(operands: GateUp) -> Problem:
     x, y = operands.x, operands.y
-    gemm = "gate_up" if operands.x_scale is None else "gate_up_fp8"
+    gemm = "gate_up"
+    if operands.x_scale is not None:  # cuBLAS is much faster with per-tensor scales than with any others.
+        gemm = (
+            "gate_up_fp8_per_tensor"
+            if operands.w_scale is not None and operands.x_scale.numel() == 1
+            else "gate_up_fp8"
+        )
     return Problem(gemm, x.shape[:-1].numel(), 2 * y.shape[-1], x.shape[-1] * x.element_size(), sm_count(x.device))
 
 
@@ -43,25 +50,36 @@ def down_backward_problem(operands: DownBackward) -> Problem:
 class Cost(NamedTuple):
     """Microseconds of an SM's time."""
 
-    step: float  # For each step along K.
-    tile: float  # For each tile besides.
+    step: float  # For each step along K, in each wave.
+    tile: float  # For each tile's epilogue.
+    edge: float  # For each step of a tile's worth of rows past the last token, over which TMA is slow.
     once: float  # For the launch, and the last epilogue.
+
+
+class Work(NamedTuple):
+    """What each SM has to do."""
+
+    waves: float
+    tiles: float
+    edges: float
+    steps: float
+    weight_bytes: float  # All SMs read these together.
 
 
 class Candidate(Protocol):
     @property
     def name(self) -> str: ...
 
-    def waves(self, problem: Problem) -> float: ...
+    @property
+    def footprint(self) -> tuple[int, int]:
+        """The tokens and the accumulator's columns of a tile."""
 
 
 class Unfused(NamedTuple):
     """cuBLAS, and then the elementwise kernel. cuBLAS has so many tiles that it is taken to fill every wave."""
 
     name: str
-
-    def waves(self, problem: Problem) -> float:
-        return problem.m * problem.n / (128 * 128 * problem.sm_count)
+    footprint: tuple[int, int] = (128, 128)
 
 
 ONE_GEMM, TWO_GEMMS = Unfused("cuBLAS"), Unfused("cuBLAS, two GEMMs")
@@ -78,9 +96,12 @@ class Table(NamedTuple):
     costs: dict[str, dict[str, Cost]]  # By GEMM, and then by candidate.
 
     def time(self, candidate: Candidate, problem: Problem) -> float:
-        """A candidate that was never measured is the last resort."""
+        """The predicted time. A candidate that was never measured is the last resort."""
         cost = self.costs.get(problem.gemm, {}).get(candidate.name)
-        return math.inf if cost is None else predict(cost, candidate.waves(problem), problem, self.bytes_per_us)
+        return math.inf if cost is None else predict(cost, work(candidate, problem), self.bytes_per_us)
+
+    def choose(self, candidates: Sequence[Candidate], problem: Problem) -> Candidate:
+        return min(candidates, key=lambda each: self.time(each, problem) * (1 if isinstance(each, Unfused) else MARGIN))
 
 
 @functools.cache
@@ -99,10 +120,26 @@ def table() -> Table:
         raise ValueError(f"{path} is not a table of costs from `python -m swiglu.bench.tune`: {error!r}") from error
 
 
-def predict(cost: Cost, waves: float, problem: Problem, bytes_per_us: float) -> float:
+def tile_count(candidate: Candidate, problem: Problem) -> int:
+    rows, columns = candidate.footprint
+    return math.ceil(problem.m / rows) * math.ceil(problem.n / columns)
+
+
+def work(candidate: Candidate, problem: Problem) -> Work:
+    rows, columns = candidate.footprint
+    per_sm = problem.n / (rows * columns * problem.sm_count)  # One token is this many tiles for each SM.
+    if isinstance(candidate, Unfused):
+        waves = tiles = problem.m * per_sm
+    else:  # A last wave with a few tiles in it takes as long as a full one, which is called wave quantisation.
+        tiles = tile_count(candidate, problem) / problem.sm_count
+        waves = math.ceil(tiles)
+    return Work(waves, tiles, -problem.m % rows * per_sm, problem.k_bytes / STEP_BYTES, problem.n * problem.k_bytes)
+
+
+def predict(cost: Cost, work: Work, bytes_per_us: float) -> float:
     """Microseconds: a smooth maximum of the time to compute and the time to read the weights."""
-    compute = waves * (cost.step * problem.k_bytes / STEP_BYTES + cost.tile)
-    return cost.once + (compute**4 + (problem.n * problem.k_bytes / bytes_per_us) ** 4) ** 0.25
+    compute = (work.waves * cost.step + work.edges * cost.edge) * work.steps + work.tiles * cost.tile
+    return cost.once + (compute**4 + (work.weight_bytes / bytes_per_us) ** 4) ** 0.25
 
 
 C = TypeVar("C", bound=Candidate)
@@ -112,7 +149,7 @@ _forced: list[str] = []
 def fastest(problem: Problem, tiles: Sequence[C], rival: Unfused | None) -> C | None:
     """The tile that is predicted to take least time, or None if `rival` is."""
     candidates: list[Candidate] = [*tiles, *([rival] if rival else [])]
-    best = min(candidates, key=lambda candidate: 0 if candidate.name in _forced else table().time(candidate, problem))
+    best = table().choose([each for each in candidates if each.name in _forced] or candidates, problem)
     return next((tile for tile in tiles if tile is best), None)
 
 
@@ -126,12 +163,3 @@ def forced(candidate: Candidate) -> Iterator[None]:
     finally:
         _forced.pop()
         plans.clear()
-
-
-def tile_count(rows: int, columns: int, problem: Problem) -> int:
-    return math.ceil(problem.m / rows) * math.ceil(problem.n / columns)
-
-
-def whole_waves(tiles: int, problem: Problem) -> int:
-    """A last wave with a few tiles in it takes as long as a full one, which is called wave quantisation."""
-    return math.ceil(tiles / problem.sm_count)

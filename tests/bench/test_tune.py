@@ -37,10 +37,10 @@ def test_the_table_agrees_with_the_measurements_behind_it(sweep, gemm, backend):
 
 
 def test_known_costs_are_recovered():
-    tile, truth, rows = tune.cute_tiles.GATE_UP[0], Cost(0.5, 1.5, 6.0), []
+    tile, truth, rows = tune.cute_tiles.GATE_UP[0], Cost(0.5, 1.5, 0.2, 6.0), []
     for tokens, hidden, width in tune.SHAPES:
         problem = Problem("gate_up", tokens, 2 * width, 2 * hidden, 132)
-        rows.append(tune.Measurement(*problem, {tile.name: costs.predict(truth, tile.waves(problem), problem, 2e6)}))
+        rows.append(tune.Measurement(*problem, {tile.name: costs.predict(truth, costs.work(tile, problem), 2e6)}))
     assert tune.fit(tune.Sweep(2e6, rows)).costs == {"gate_up": {tile.name: pytest.approx(truth, rel=1e-3)}}
 
 

@@ -25,6 +25,10 @@ class Tile(NamedTuple):
         return self.m if self.ping_pong else 2 * self.m
 
     @property
+    def footprint(self) -> tuple[int, int]:
+        return self.tokens, self.n
+
+    @property
     def stage_bytes(self) -> int:
         return (self.tokens + self.n) * STEP_BYTES
 
@@ -39,10 +43,7 @@ class Tile(NamedTuple):
         return (SHARED_BYTES - self.ring_bytes) // 8 // 1024 * 1024
 
     def blocks(self, problem: Problem) -> int:
-        return min(costs.tile_count(self.tokens, self.n, problem), problem.sm_count)
-
-    def waves(self, problem: Problem) -> int:
-        return costs.whole_waves(costs.tile_count(self.tokens, self.n, problem), problem)
+        return min(costs.tile_count(self, problem), problem.sm_count)
 
 
 # The widest tile loads the fewest bytes for its FLOPs. The others are for filling the last wave.

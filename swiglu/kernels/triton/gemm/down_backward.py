@@ -106,5 +106,5 @@ def plan_down_backward(operands: DownBackward, options: Options) -> Plan[DownBac
         PAIRED=options.layout == "interleaved",
         ACT=constant(options.activation),
     )
-    programs, resources = min(tile.tile_count(problem), problem.sm_count), tile.resources
+    programs, resources = min(costs.tile_count(tile, problem), problem.sm_count), tile.resources
     return TritonLauncher(swiglu_down_backward, programs, operands, options.layout, arguments, **resources)

@@ -202,7 +202,7 @@ def launcher(operands: GateUp, options: Options, tile: Tile, up_first: bool, tf3
     )
     if options.quantization:
         arguments |= rounding_arguments(options.quantization, t.x.device, t.checksum is not None)
-    programs = min(tile.tile_count(problem), problem.sm_count) if tma else tile.tile_count(problem)
+    programs = min(costs.tile_count(tile, problem), problem.sm_count) if tma else costs.tile_count(tile, problem)
     resources = tile.resources | {"launch_pdl": pdl}
     return TritonLauncher(swiglu_gate_up, programs, operands, options.layout, arguments, **resources)
 

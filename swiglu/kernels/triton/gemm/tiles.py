@@ -22,11 +22,9 @@ class Tile(NamedTuple):
     def resources(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
-    def tile_count(self, problem: Problem) -> int:
-        return costs.tile_count(self.m, self.n, problem)
-
-    def waves(self, problem: Problem) -> int:
-        return costs.whole_waves(self.tile_count(problem), problem)
+    @property
+    def footprint(self) -> tuple[int, int]:
+        return self.m, self.n
 
 
 # These fit 99 KiB of shared memory, the least that a GPU of compute capability 8.0 or newer gives a program.
