@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from swiglu.activation import Activation, resolve
+from swiglu.activation import PRESETS, Activation, resolve
 from swiglu.formats import FlexTensor
-from swiglu.layout import Layout
+from swiglu.layout import LAYOUTS, Layout
 from swiglu.layout import check as check_layout
 from swiglu.ops import elementwise
 from swiglu.ops import gate_up as gate_up_op
@@ -16,6 +16,19 @@ from swiglu.ops.mlp import Mlp
 from swiglu.ops.recompute import Recompute
 from swiglu.ops.routing import route
 
+# Making the record takes a tenth of a small call's time, so those of the named activations are made once.
+_USUAL_OPTIONS = {
+    (name, layout): Options(activation, layout, None)
+    for name, activation in PRESETS.items()
+    for layout in (None, *LAYOUTS)
+}
+
+
+def _options(activation: str | Activation, layout: Layout | None, backend: str | None) -> Options:
+    if type(activation) is str and backend is None and activation in PRESETS:
+        return _USUAL_OPTIONS[activation, layout]
+    return Options(resolve(activation), layout, backend)
+
 
 def swiglu(gate: Tensor, up: Tensor, *, activation: str | Activation = "silu", backend: str | None = None) -> Tensor:
     """act(gate) · up, element by element, computed in float32 and rounded once.
@@ -25,7 +38,7 @@ def swiglu(gate: Tensor, up: Tensor, *, activation: str | Activation = "silu", b
         activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
         backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that suits the tensors.
     """
-    return route(Swiglu, elementwise.Operands(gate, up), Options(resolve(activation), None, backend))
+    return route(Swiglu, elementwise.Operands(gate, up), _options(activation, None, backend))
 
 
 def swiglu_packed(
@@ -38,7 +51,7 @@ def swiglu_packed(
             because a wrong guess gives plausible garbage.
     """
     check_layout(layout)
-    return route(Swiglu, elementwise.Operands(x), Options(resolve(activation), layout, backend))
+    return route(Swiglu, elementwise.Operands(x), _options(activation, layout, backend))
 
 
 def gate_up(
@@ -92,7 +105,7 @@ def mlp(
         recompute: Save only `x`, and work in chunks. The step does eleven GEMMs' work in place of nine.
     """
     operands = mlp_op.Operands(x, w_gate, w_up, b_gate, b_up, w_down, b_down)
-    return _mlp(operands, Options(resolve(activation), None, backend), recompute)
+    return _mlp(operands, _options(activation, None, backend), recompute)
 
 
 def mlp_packed(
@@ -110,7 +123,7 @@ def mlp_packed(
     """`mlp` for one gate-up weight and bias, packed as for `gate_up_packed`."""
     check_layout(layout)
     operands = mlp_op.Operands(x, w, None, b, None, w_down, b_down)
-    return _mlp(operands, Options(resolve(activation), layout, backend), recompute)
+    return _mlp(operands, _options(activation, layout, backend), recompute)
 
 
 def _mlp(operands: mlp_op.Operands, options: Options, recompute: bool) -> Tensor:

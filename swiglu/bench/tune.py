@@ -24,7 +24,7 @@ from swiglu.bench.fingerprint import KERNELS
 from swiglu.bench.record import SHIPPED as RECORDS
 from swiglu.formats import E4M3, quantize_weight
 from swiglu.kernels import backends, costs
-from swiglu.kernels.costs import ONE_GEMM, TWO_GEMMS, Candidate, Cost, Problem
+from swiglu.kernels.costs import ONE_GEMM, TWO_GEMMS, Candidate, Cost, Fit, Problem
 from swiglu.kernels.cute.gemm import tiles as cute_tiles
 from swiglu.kernels.interface import DownBackward, GateUp, Quantization
 from swiglu.kernels.launcher import is_hopper
@@ -155,14 +155,18 @@ def measure(names: Sequence[str], shapes: Sequence[tuple[int, int, int]], device
 def fit(sweep: Sweep) -> costs.Table:
     table = costs.Table(sweep.bytes_per_us, {})
     for gemm in dict.fromkeys(row.gemm for row in sweep.measurements):
-        table.costs[gemm] = {}
+        table.fits[gemm] = {}
         for name, candidate in GEMMS[gemm].by_name().items():
             if rows := [row for row in sweep.measurements if row.gemm == gemm and name in row.times]:
-                table.costs[gemm][name] = _fit_one(candidate, rows, sweep.bytes_per_us)
+                cost = _fit_cost(candidate, rows, sweep.bytes_per_us)
+                table.fits[gemm][name] = Fit(cost, errors := {})
+                for row in rows:
+                    modelled = costs.predict(cost, costs.work(candidate, row.problem), sweep.bytes_per_us)
+                    errors.setdefault(row.problem.widths, {})[row.m] = round(row.times[name] / modelled, 3)
     return table
 
 
-def _fit_one(candidate: Candidate, rows: Sequence[Measurement], bytes_per_us: float) -> Cost:
+def _fit_cost(candidate: Candidate, rows: Sequence[Measurement], bytes_per_us: float) -> Cost:
     """Minimises the error in the logarithm of the time, robustly, since cuBLAS has the odd very slow shape."""
     work = costs.Work(*torch.tensor([costs.work(candidate, row.problem) for row in rows], dtype=torch.float64).T)
     measured = torch.tensor([row.times[candidate.name] for row in rows], dtype=torch.float64)
@@ -180,6 +184,20 @@ def _fit_one(candidate: Candidate, rows: Sequence[Measurement], bytes_per_us: fl
     return Cost(*(round(cost, 4) for cost in roots.square().tolist()))
 
 
+def uncorrected(table: costs.Table) -> costs.Table:
+    """The model alone, which is all that a width outside the sweep gets."""
+    fits = {gemm: {name: Fit(fit.cost, {}) for name, fit in each.items()} for gemm, each in table.fits.items()}
+    return table._replace(fits=fits)
+
+
+def save(table: costs.Table, path: Path) -> None:
+    fits = {
+        gemm: {name: {"cost": fit.cost._asdict(), "errors": fit.errors} for name, fit in each.items()}
+        for gemm, each in table.fits.items()
+    }
+    path.write_text(json.dumps({"bytes_per_us": table.bytes_per_us, "fits": fits}) + "\n")
+
+
 def regrets(sweep: Sweep, table: costs.Table, gemm: str, backend: str) -> Iterator[tuple[float, float]]:
     """For each shape, the time of what this backend would choose over the best one's, and over cuBLAS's."""
     candidates = [*GEMMS[gemm].candidates[backend], ONE_GEMM]
@@ -192,7 +210,7 @@ def regrets(sweep: Sweep, table: costs.Table, gemm: str, backend: str) -> Iterat
 def summary(sweep: Sweep, table: costs.Table) -> str:
     lines = ["| GEMM | Backend | Shapes | Over the best, mean | at worst | Over cuBLAS, mean | at worst |"]
     lines.append("|---|---|--:|--:|--:|--:|--:|")
-    for gemm, backend in itertools.product(table.costs, ("cute", "triton")):
+    for gemm, backend in itertools.product(table.fits, ("cute", "triton")):
         if found := list(regrets(sweep, table, gemm, backend)):
             ratios = [f(each) for each in zip(*found, strict=True) for f in (statistics.geometric_mean, max)]
             lines.append(f"| {gemm} | {backend} | {len(found)} | {' | '.join(f'{ratio:.3f}' for ratio in ratios)} |")
@@ -215,10 +233,10 @@ def main(argv: list[str] | None = None) -> None:
     except envelope.RecordError as error:
         raise SystemExit(str(error)) from error
     table = fit(sweep)
-    merged = costs.table().costs | table.costs  # A GEMM that was not swept keeps the costs that it has now.
-    as_json = {gemm: {name: cost._asdict() for name, cost in entries.items()} for gemm, entries in merged.items()}
-    costs_path.write_text(json.dumps({"bytes_per_us": table.bytes_per_us, "costs": as_json}, indent=1) + "\n")
-    print(f"{summary(sweep, table)}\n\nTo use these costs, set SWIGLU_COSTS={costs_path}")
+    # A GEMM that was not swept keeps the costs that it has now.
+    save(table._replace(fits=costs.table().fits | table.fits), costs_path)
+    print(f"The choices of the model alone:\n\n{summary(sweep, uncorrected(table))}\n")
+    print(f"To use these costs, set SWIGLU_COSTS={costs_path}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The model by which a GEMM's tile is chosen, or the GEMM is left to cuBLAS. Nothing is tuned at call time.
 
-`python -m swiglu.bench.tune` times every candidate, and fits its four costs. costs.json holds those of an H100, and
-the environment variable SWIGLU_COSTS names a file to read in its place.
+`python -m swiglu.bench.tune` times every candidate, and fits its four costs. The model errs by a few per cent, so at
+the widths that were timed it is corrected by its error at the nearest token count. costs.json holds both for an H100,
+and the environment variable SWIGLU_COSTS names a file to read in its place.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from swiglu.kernels.interface import DownBackward, GateUp, Options, Refusal
 from swiglu.kernels.launcher import sm_count
 
 SHIPPED = Path(__file__).with_name("costs.json")
-MARGIN = 1.03  # A fused kernel must be predicted to win by this much, since the model errs by a few per cent.
+MARGIN = 1.02  # A fused kernel must be predicted to win by this much, since the model errs by a few per cent.
 STEP_BYTES = 128  # A step along K covers this much of each row.
 
 
@@ -28,6 +29,10 @@ class Problem(NamedTuple):
     n: int  # The accumulator's columns, which for the gate-up GEMM are twice the width.
     k_bytes: int
     sm_count: int
+
+    @property
+    def widths(self) -> str:
+        return f"{self.k_bytes} x {self.n} on {self.sm_count}"
 
 
 def gate_up_problem(operands: GateUp) -> Problem:
@@ -91,14 +96,23 @@ def rival(options: Options, separate_weights: bool = False) -> Unfused | None:
     return None if not options.only_if_faster else TWO_GEMMS if separate_weights else ONE_GEMM
 
 
+class Fit(NamedTuple):
+    cost: Cost
+    errors: dict[str, dict[int, float]]  # The measured time over the modelled one, by `Problem.widths` and by tokens.
+
+
 class Table(NamedTuple):
     bytes_per_us: float  # How fast the weights are read.
-    costs: dict[str, dict[str, Cost]]  # By GEMM, and then by candidate.
+    fits: dict[str, dict[str, Fit]]  # By GEMM, and then by candidate.
 
     def time(self, candidate: Candidate, problem: Problem) -> float:
         """The predicted time. A candidate that was never measured is the last resort."""
-        cost = self.costs.get(problem.gemm, {}).get(candidate.name)
-        return math.inf if cost is None else predict(cost, work(candidate, problem), self.bytes_per_us)
+        if (fit := self.fits.get(problem.gemm, {}).get(candidate.name)) is None:
+            return math.inf
+        modelled = predict(fit.cost, work(candidate, problem), self.bytes_per_us)
+        if not (errors := fit.errors.get(problem.widths)):
+            return modelled
+        return modelled * errors[min(errors, key=lambda tokens: abs(math.log(tokens / problem.m)))]
 
     def choose(self, candidates: Sequence[Candidate], problem: Problem) -> Candidate:
         return min(candidates, key=lambda each: self.time(each, problem) * (1 if isinstance(each, Unfused) else MARGIN))
@@ -109,15 +123,17 @@ def table() -> Table:
     path = Path(os.environ.get("SWIGLU_COSTS") or SHIPPED)
     try:
         data = json.loads(path.read_bytes())
-        costs = {
-            gemm: {name: Cost(*(float(cost[field]) for field in Cost._fields)) for name, cost in entries.items()}
-            for gemm, entries in data["costs"].items()
-        }
+        fits = {gemm: {name: _fit(**fit) for name, fit in each.items()} for gemm, each in data["fits"].items()}
         if not (bytes_per_us := float(data["bytes_per_us"])) > 0:
             raise ValueError("its bandwidth is not positive")
-        return Table(bytes_per_us, costs)
+        return Table(bytes_per_us, fits)
     except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a table of costs from `python -m swiglu.bench.tune`: {error!r}") from error
+
+
+def _fit(cost: dict[str, float], errors: dict[str, dict[str, float]]) -> Fit:
+    by_tokens = {widths: {int(m): float(error) for m, error in each.items()} for widths, each in errors.items()}
+    return Fit(Cost(*(float(cost[field]) for field in Cost._fields)), by_tokens)
 
 
 def tile_count(candidate: Candidate, problem: Problem) -> int:

@@ -1,6 +1,7 @@
 """The plain GEMMs around the kernels, which are torch's: the down projection, dgrad and wgrad."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,11 @@ def linear(x: Tensor, w: Tensor, b: Tensor | None, out: Tensor | None = None) ->
     else:
         torch.addmm(b, matrix(x), matrix(w).T, out=rows(out))
     return out
+
+
+def plan_linear(w: Tensor, b: Tensor | None) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """`linear` for weights of one signature, which nearly always need none of its care."""
+    return F.linear if matrix(w) is w and (b is None or b.is_contiguous()) else linear
 
 
 def flops(per_token: Tensor, *weights: Tensor | None) -> int:

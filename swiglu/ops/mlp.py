@@ -72,13 +72,14 @@ class Mlp(Op[Operands, Options, Tensor]):
         if not self.fp8:
             y = t.x.new_empty((*t.x.shape[:-1], gate_up.width(t.w, o.layout)))
             self.new_y, self.gate_up = Allocator(y), plan_gate_up(_gate_up_operands(t, rows(t.x), y), o)
+            self.down = gemm.plan_linear(t.w_down, t.b_down)
 
     def run(self, t: Operands) -> Tensor:
         if self.fp8:
             return self.fp8.run(t)
         y = self.new_y(t.x)
         self.gate_up(_gate_up_operands(t, t.x if self.contiguous else rows(t.x), y))
-        return gemm.linear(y, t.w_down, t.b_down)
+        return self.down(y, t.w_down, t.b_down)
 
     infer = run
 

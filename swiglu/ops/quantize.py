@@ -17,7 +17,7 @@ from swiglu.layout import rows
 from swiglu.operands import Axes
 from swiglu.ops import checks, gemm
 from swiglu.ops.library import register
-from swiglu.ops.operator import Allocator, Op, S, T
+from swiglu.ops.operator import Allocator, Op, S, T, needs_grad
 
 OUTPUT_DTYPES = (*FP8, torch.float16, torch.bfloat16)
 
@@ -34,7 +34,7 @@ class WritingOp(Op[T, S, None]):
 
     @classmethod
     def apply(cls, t: T, o: S) -> None:
-        if torch.is_grad_enabled():
+        if needs_grad(t):
             checks.for_inference(cls.schema.fields, t)
         cls.call(t, o)
 

@@ -4,8 +4,8 @@ Forward works through chunks of tokens. Backward works through chunks of the int
 of each weight gradient are then one complete GEMM over all tokens, rounded once, and the only sum across chunks is the
 input's gradient, which is kept in float32.
 
-Each chunk's rows of the two weights are copied side by side, so that one GEMM adds to that float32 sum and not two.
-On an H100 the copies cost less than they save: the step is 2 to 5% faster.
+For that sum, each chunk's rows of the two weights are copied side by side, so that one GEMM adds to it and not two.
+On an H100 the copies cost less than they save. They are made once the chunk's y has been freed.
 """
 
 from collections.abc import Sequence
@@ -60,11 +60,11 @@ def chunk_columns(tokens: int, hidden: int, width: int) -> int:
     """How many columns backward can take at a time in a third of the working memory of an unfused MLP.
 
     That one's peak holds gate, up, y and dy, less the gradients that are still to come. Ours holds the second half of
-    a float32 dx, and a chunk of h, of y and of the two weights. Both are counted in 16-bit elements. At few tokens the
+    a float32 dx, and a chunk of h and of y or the weights. Both are counted in 16-bit elements. At few tokens the
     weights' gradients outweigh either, and no chunk is thin enough, so the fastest is taken.
     """
     budget = (4 * tokens * width - 2 * hidden * width - tokens * hidden) // 3
-    columns = (budget - tokens * hidden) // max(3 * tokens + 2 * hidden, 1)
+    columns = (budget - tokens * hidden) // max(2 * tokens + max(tokens, 2 * hidden), 1)
     return columns if MIN_COLUMNS <= columns < MAX_COLUMNS else MAX_COLUMNS
 
 
@@ -165,21 +165,23 @@ class RecomputeBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
         gradients = {name: _new_like(getattr(t, name)) for name in o.wanted if name != "x"}
         views, d = unpacked(t, o.layout), unpacked(by_name(BackwardOperands, gradients.get), o.layout)
         for columns, activation in self.chunks:
-            weights = torch.cat([w[columns] for w in present(views.w, views.w_up)])
+            weights = [w[columns] for w in present(views.w, views.w_up)]
             operands = self._kernel_operands(d_out, t.w_down[:, columns])
-            h = gemm.linear(x, weights, _stacked(views.b, views.b_up, columns), out=operands.gate)
+            halves = split(h := operands.gate, "gate_up")
+            for half, w, b in zip(halves, weights, (views.b, views.b_up), strict=True):
+                gemm.linear(x, w, None if b is None else b[columns], out=half)
             activation(operands)
             if "w_down" in gradients and operands.y is not None:
                 torch.mm(d_out.T, operands.y, out=d.w_down[:, columns])
             del operands
-            for side, (dw, db) in enumerate([(d.w, d.b), (d.w_up, d.b_up)]):
+            for half, dw, db in zip(halves, (d.w, d.w_up), (d.b, d.b_up), strict=True):
                 if dw is not None:
-                    torch.mm(split(h, "gate_up")[side].T, x, out=dw[columns])
+                    torch.mm(half.T, x, out=dw[columns])
                 if db is not None:
-                    torch.sum(split(h, "gate_up")[side], 0, out=db[columns])
+                    torch.sum(half, 0, out=db[columns])
             if "x" in o.wanted:
-                dx = gemm.add_dgrad_unrounded(dx, h, weights)
-            del h, weights  # They go before the next chunk's are made.
+                dx = gemm.add_dgrad_unrounded(dx, h, torch.cat(weights))
+            del h, halves, half  # They go before the next chunk's are made.
         if dx is not None:
             gradients["x"] = dx.to(x.dtype).view(t.x.shape)
         return [gradients[name] for name in o.wanted]
@@ -207,9 +209,3 @@ class RecomputeBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
 
 def _new_like(t: Tensor) -> Tensor:
     return t.new_empty(t.shape)
-
-
-def _stacked(b_gate: Tensor | None, b_up: Tensor | None, columns: slice) -> Tensor | None:
-    if not (given := present(b_gate, b_up)):
-        return None
-    return torch.cat([torch.zeros_like(given[0][columns]) if b is None else b[columns] for b in (b_gate, b_up)])

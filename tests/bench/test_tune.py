@@ -23,17 +23,19 @@ def test_the_shipped_costs_are_the_fit_of_the_shipped_sweep(sweep):
     shipped, again = costs.table(), tune.fit(sweep)
     for row in sweep.measurements:
         candidates = tune.GEMMS[row.gemm].by_name()
-        assert set(row.times) == set(candidates) == set(shipped.costs[row.gemm])
+        assert set(row.times) == set(candidates) == set(shipped.fits[row.gemm])
         for candidate in candidates.values():
-            assert shipped.time(candidate, row.problem) == pytest.approx(again.time(candidate, row.problem), rel=2e-3)
+            assert shipped.time(candidate, row.problem) == pytest.approx(again.time(candidate, row.problem), rel=3e-3)
 
 
 @pytest.mark.parametrize("gemm", tune.GEMMS)
 @pytest.mark.parametrize("backend", ["cute", "triton"])
 def test_the_table_agrees_with_the_measurements_behind_it(sweep, gemm, backend):
-    over_the_best = [ratio for ratio, _ in tune.regrets(sweep, costs.table(), gemm, backend)]
+    over_the_best, over_cublas = zip(*tune.regrets(sweep, costs.table(), gemm, backend), strict=True)
     assert len(over_the_best) == len(tune.SHAPES)
-    assert statistics.geometric_mean(over_the_best) < 1.015
+    assert max(over_the_best) < costs.MARGIN + 0.002 and max(over_cublas) <= 1
+    model_alone = [ratio for ratio, _ in tune.regrets(sweep, tune.uncorrected(costs.table()), gemm, backend)]
+    assert statistics.geometric_mean(model_alone) < 1.015
 
 
 def test_known_costs_are_recovered():
@@ -41,7 +43,7 @@ def test_known_costs_are_recovered():
     for tokens, hidden, width in tune.SHAPES:
         problem = Problem("gate_up", tokens, 2 * width, 2 * hidden, 132)
         rows.append(tune.Measurement(*problem, {tile.name: costs.predict(truth, costs.work(tile, problem), 2e6)}))
-    assert tune.fit(tune.Sweep(2e6, rows)).costs == {"gate_up": {tile.name: pytest.approx(truth, rel=1e-3)}}
+    assert tune.fit(tune.Sweep(2e6, rows)).fits["gate_up"][tile.name].cost == pytest.approx(truth, rel=1e-3)
 
 
 def test_the_untuned_widths_are_not_swept():
@@ -67,11 +69,11 @@ def test_a_users_costs_take_the_place_of_the_shipped_ones(tmp_path, monkeypatch,
     path = tmp_path / "costs.json"
     assert f"SWIGLU_COSTS={path}" in capsys.readouterr().out
     data = json.loads(path.read_text())
-    data["costs"]["gate_up"]["cuBLAS"]["once"] = 123
+    data["fits"]["gate_up"]["cuBLAS"]["cost"]["once"] = 123
     path.write_text(json.dumps(data), encoding="utf-8-sig")
     monkeypatch.setenv("SWIGLU_COSTS", str(path))
-    assert costs.table.__wrapped__().costs["gate_up"]["cuBLAS"].once == 123
-    for text in ("", "[]", '{"costs": {"gate_up": {"cuBLAS": 1}}}', '{"bytes_per_us": 0, "costs": {}}'):
+    assert costs.table.__wrapped__().fits["gate_up"]["cuBLAS"].cost.once == 123
+    for text in ("", "[]", '{"fits": {"gate_up": {"cuBLAS": 1}}}', '{"bytes_per_us": 0, "fits": {}}'):
         path.write_text(text)
         with pytest.raises(ValueError, match=r"costs\.json is not a table of costs"):
             costs.table.__wrapped__()

@@ -91,6 +91,8 @@ def test_what_is_kept_for_a_signature_holds_no_tensor(backend, op):
     results, dy = step(lambda *args: op(*args, backend=backend), inputs)
     storages = [StorageWeakRef(t.untyped_storage()) for t in (*inputs, *results, dy)]
     del inputs, results, dy
+    # Autograd's thread may still hold its last task. It lets go of that before it takes on another.
+    torch.zeros((), device=DEVICE, requires_grad=True).exp().backward()
     gc.collect()
     assert all(storage.expired() for storage in storages)
 

@@ -310,7 +310,7 @@ def test_which_gpus_can_write_a_bfloat16_gemms_accumulator(hip, capability, can,
 def test_recomputes_chunks_fit_a_third_of_an_unfused_mlps_memory(shape):
     tokens, hidden, width = shape
     columns = max(c.stop - c.start for c in recompute._chunks(width, recompute.chunk_columns(*shape)))
-    ours = tokens * hidden + columns * (3 * tokens + 2 * hidden)
+    ours = tokens * hidden + columns * (2 * tokens + max(tokens, 2 * hidden))
     assert 3 * ours <= 4 * tokens * width - 2 * hidden * width - tokens * hidden
 
 

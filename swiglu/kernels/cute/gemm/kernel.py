@@ -7,7 +7,7 @@ from cutlass import Constexpr, Int32, Int64, Uint8, Uint32, cute, range_constexp
 from cutlass.cute import Tensor
 from cutlass.cute.nvgpu import cpasync
 
-from swiglu.kernels.cute.gemm import mainloop, pipeline, tma
+from swiglu.kernels.cute.gemm import mainloop, pipeline, scheduler, tma
 from swiglu.kernels.cute.gemm.mainloop import WARPGROUP_THREADS, Gemm, Work
 from swiglu.kernels.cute.launch import named
 
@@ -16,13 +16,13 @@ PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 
 
 @cute.kernel
-def kernel(x: Any, weights: Any, operands: Any, gemm: Constexpr) -> None:
+def kernel(x: Any, weights: Any, operands: Any, group_m: Int32, gemm: Constexpr) -> None:
     x_stages, w_stages, buffers, ring = shared_memory(gemm)
     (m, k), n = x[1].shape, weights[0][1].shape[0]
     # Told that the K loop always runs, LLVM keeps an epilogue's first instructions behind the wait for wgmma.
     multiple = gemm.steps_per_promotion
     steps = max(cute.ceil_div(k, gemm.k_step * multiple), 1) * multiple
-    work = Work(x_stages, w_stages, ring, (Uint32(m), Uint32(n)), Uint32(steps))
+    work = Work(x_stages, w_stages, ring, scheduler.Grid(Uint32(m), Uint32(n), Uint32(group_m)), Uint32(steps))
     warp = Uint32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
     if warp == 1:
         for i in range_constexpr(1 + gemm.matrices):
@@ -56,7 +56,7 @@ def launch(
     tile = gemm.tile
     x_copy = tma.loader(x, (tile.tokens, gemm.k_step))
     w_copies = tuple(tma.loader(w, (gemm.piece, gemm.k_step), gemm.k_major) for w in weights)
-    named(name, kernel)(x_copy, w_copies, operands, gemm).launch(
+    named(name, kernel)(x_copy, w_copies, operands, scheduler.group_height(x.shape[0], tile.tokens), gemm).launch(
         grid=[Int32(blocks), 1, 1],
         block=[3 * WARPGROUP_THREADS, 1, 1],
         smem=tile.ring_bytes + 8 * gemm.buffer_bytes,

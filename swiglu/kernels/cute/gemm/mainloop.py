@@ -56,16 +56,16 @@ class Work(NamedTuple):
     x_stages: Tensor
     w_stages: Tensor
     ring: cute.Pointer
-    shape: tuple[Uint32, Uint32]  # The output's rows and columns.
+    grid: scheduler.Grid
     steps: Uint32  # Each tile takes this many steps along K.
 
 
 @cute.jit
 def produce(x: Any, weights: Any, work: Work, gemm: Constexpr) -> None:
-    x_stages, w_stages, ring, shape, steps = work
+    x_stages, w_stages, ring, grid, steps = work
     tile, each = gemm.tile, gemm.output_tile[1] // gemm.piece
-    for i in range(scheduler.count(shape, gemm.output_tile)):
-        coordinate = scheduler.coordinate(shape, gemm.output_tile, i)
+    for i in range(scheduler.count(grid, gemm.output_tile)):
+        coordinate = scheduler.coordinate(grid, gemm.output_tile, i)
         for k in cutlass.range(steps, unroll=1):
             step = i * steps + k
             pipeline.wait_until_empty(ring, tile, step)
@@ -80,7 +80,7 @@ def produce(x: Any, weights: Any, work: Work, gemm: Constexpr) -> None:
 @cute.jit
 def consume(group: Uint32, buffer: cute.Pointer, operands: Any, work: Work, gemm: Constexpr) -> None:
     """`group` says which of the two consumer warpgroups this is."""
-    x_stages, w_stages, ring, shape, steps = work
+    x_stages, w_stages, ring, grid, steps = work
     tile, prologue, epilogue = gemm.tile, gemm.prologue, gemm.epilogue
     part = 0 if const_expr(tile.ping_pong) else group  # Which half of a cooperative tile's tokens is mine.
     my_x, mma = cute.local_tile(x_stages, (tile.m, gemm.k_step), (part, 0, None)), instruction(gemm)
@@ -91,9 +91,9 @@ def consume(group: Uint32, buffer: cute.Pointer, operands: Any, work: Work, gemm
     )
     total = cute.make_rmem_tensor(mma.partition_shape_C((tile.m, tile.n)), Float32)
 
-    tiles = scheduler.count(shape, gemm.output_tile)
+    tiles = scheduler.count(grid, gemm.output_tile)
     for i in range(group - part, tiles, 2 if const_expr(tile.ping_pong) else 1):
-        coordinate = scheduler.coordinate(shape, gemm.output_tile, i)
+        coordinate = scheduler.coordinate(grid, gemm.output_tile, i)
         coordinate = scheduler.TileCoordinate(coordinate.row + part * tile.m, *coordinate[1:])
         clear(total)
         prepared = prologue(total, coordinate, operands)

@@ -6,9 +6,16 @@ group of `group_m` tile rows, so that those in flight at one time share tokens a
 
 from typing import NamedTuple
 
-from cutlass import Constexpr, Uint32, cute
+import cutlass
+from cutlass import Constexpr, Int32, Uint32, cute
 
-GROUP_TOKENS = 1024  # A group has about this many tokens.
+
+class Grid(NamedTuple):
+    """The output, and how its tiles are grouped."""
+
+    m: Uint32
+    n: Uint32
+    group_m: Uint32
 
 
 class TileCoordinate(NamedTuple):
@@ -22,32 +29,39 @@ class TileCoordinate(NamedTuple):
     own_column: Uint32
 
 
-def count(shape: tuple[Uint32, Uint32], tile: tuple[int, int]) -> Uint32:
-    """How many tiles this block has, of an output of this shape."""
+def group_height(m: Int32, tile_tokens: int) -> Int32:
+    """The host works this out. Groups are equal, since a short last one could not hide its read of all the weights.
+
+    Measured on an H100, a group of many more tiles than these no longer stays in L2.
+    """
+    nominal, rows = 8 if tile_tokens > 64 else 11, (m + tile_tokens - 1) // tile_tokens
+    groups = cutlass.max((rows + nominal // 2) // nominal, 1)
+    return (rows + groups - 1) // groups
+
+
+def count(grid: Grid, tile: tuple[int, int]) -> Uint32:
+    """How many tiles this block has."""
     block, blocks = Uint32(cute.arch.block_idx()[0]), Uint32(cute.arch.grid_dim()[0])
-    rows, columns = _in_tiles(shape, tile)
+    rows, columns = _in_tiles(grid, tile)
     return (rows * columns - block + blocks - 1) // blocks
 
 
 @cute.jit
-def coordinate(shape: tuple[Uint32, Uint32], tile: Constexpr, i: Uint32) -> TileCoordinate:
+def coordinate(grid: Grid, tile: Constexpr, i: Uint32) -> TileCoordinate:
     """Returns where this block's i-th tile starts."""
-    rows, columns = _in_tiles(shape, tile)
+    rows, columns = _in_tiles(grid, tile)
     number = Uint32(cute.arch.block_idx()[0]) + i * Uint32(cute.arch.grid_dim()[0])
-    # Every group reads all the weights again, which a short last one could not hide, so the groups are made equal.
-    nominal = GROUP_TOKENS // tile[0]
-    groups = max((rows + nominal // 2) // nominal, Uint32(1))
-    group_m = (rows + groups - 1) // groups
+    group_m = grid.group_m
     group, within = number // (group_m * columns), number % (group_m * columns)
     height = min(rows - group * group_m, group_m)
     row, column = group * group_m + within % height, within // height
     if group % 2 == 1:  # Go back, so that a group starts on the weights that the last one left in L2.
         column = columns - 1 - column
     row, column = row * tile[0], column * tile[1]
-    last_row, last_column = max(shape[0], tile[0]) - tile[0], max(shape[1], tile[1]) - tile[1]
+    last_row, last_column = max(grid.m, tile[0]) - tile[0], max(grid.n, tile[1]) - tile[1]
     last_column = (last_column + 7) // 8 * 8  # A TMA store starts on a 16-byte boundary, even if the width is odd.
     return TileCoordinate(min(row, last_row), min(column, last_column), row, column)
 
 
-def _in_tiles(shape: tuple[Uint32, Uint32], tile: tuple[int, int]) -> list[Uint32]:
-    return [(size + side - 1) // side for size, side in zip(shape, tile, strict=True)]
+def _in_tiles(grid: Grid, tile: tuple[int, int]) -> list[Uint32]:
+    return [(size + side - 1) // side for size, side in zip((grid.m, grid.n), tile, strict=True)]
