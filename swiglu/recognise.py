@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from swiglu import reference
 from swiglu.activation import NAMES, Activation, resolve
-from swiglu.layout import Layout, pack, split
+from swiglu.layout import Layout, split
 from swiglu.modules import linear_parameters, plain_linear
 from swiglu.nn import GatedMLP
 from swiglu.torch_internals import is_dtensor
+from swiglu.torch_internals.module_tables import submodules, with_submodules
 from swiglu.weights import QuantizedWeight
 
 ACT_FNS = ("act_fn", "activation_fn")
@@ -118,15 +119,6 @@ def computes(function: Callable[[Tensor, Tensor], Tensor], activation: Activatio
     return got.shape == want.shape and torch.allclose(got / up, want / up, atol=1e-6)
 
 
-def read_experts(experts: Any) -> Activation:
-    """The activation of experts that gate as gpt-oss's do."""
-    if all(hasattr(experts, name) for name in ("_apply_gate", "alpha", "limit")):
-        activation = Activation("silu", experts.alpha, experts.limit, up_offset=1.0)
-        if computes(lambda gate, up: experts._apply_gate(pack(gate, up, "interleaved")), activation):
-            return activation
-    raise ValueError("of experts, only gpt-oss's unquantised ones are patched")
-
-
 Methods = tuple[tuple[type, str, Any], ...]
 
 
@@ -205,7 +197,7 @@ def _formula(mlp: nn.Module, training: bool) -> str:
         return _Term(f"{name}({x.text})")
 
     twin, forward = object.__new__(type(mlp)), type(mlp).forward
-    state = vars(mlp) | {"training": training, "_modules": {name: partial(call, name) for name in mlp._modules}}
+    state = with_submodules(vars(mlp) | {"training": training}, {name: partial(call, name) for name in submodules(mlp)})
     vars(twin).update({name: copy(value) if type(value) in (list, dict) else value for name, value in state.items()})
     try:
         formula = forward(twin, _Term("x")).text

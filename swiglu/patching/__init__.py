@@ -11,11 +11,13 @@ from swiglu.kernels import backends
 from swiglu.modules import is_linear_stock
 from swiglu.nn import GatedMLP
 from swiglu.patching import fp8 as fp8_weights
+from swiglu.patching import transformers_internals as transformers
 from swiglu.patching.base import Patched, Settings, log_state, runs_own_forward
-from swiglu.patching.experts import IMPLEMENTATIONS, PatchedExperts
+from swiglu.patching.experts import PatchedExperts, read_experts
 from swiglu.patching.mlp import PatchedMLP, code_of, stands_for
 from swiglu.patching.report import Report
 from swiglu.patching.transaction import Transaction, all_or_nothing
+from swiglu.torch_internals.module_tables import owns
 
 __all__ = ["Report", "patch", "unpatch"]
 
@@ -55,11 +57,11 @@ def unpatch(model: nn.Module) -> None:
 
 def _patch(model: nn.Module, recompute: bool, fp8: bool, backend: str | None, transaction: Transaction) -> Report:
     report = Report()
-    use_kernels = any(getattr(module, "use_kernels", False) is True for module in model.modules())
+    use_kernels = transformers.uses_hub_kernels(model)
     for name, module in list(model.named_modules()):
         if not (hasattr(module, "down_proj") and (hasattr(module, "gate_proj") or hasattr(module, "gate_up_proj"))):
             continue
-        if "down_proj" not in vars(module) | module._modules | module._parameters | module._buffers:
+        if not owns(module, "down_proj"):
             continue  # This is a wrapper that passes on its child's attributes.
         log_state(module, transaction)
         if isinstance(module, Patched):
@@ -104,7 +106,7 @@ def _patch_mlp(mlp: Any, recompute: bool, backend: str | None, use_kernels: bool
         raise ValueError("nn.Linear's forward was replaced, and a fused kernel would not call it")
     layout, act_fn, activation = recognise.read(mlp)
     layer = getattr(mlp, act_fn)
-    from_hub = use_kernels and hasattr(layer, "kernel_layer_name")
+    from_hub = use_kernels and transformers.has_hub_kernel(layer)
     settings = Settings(layout, activation, backend, recompute, act_fn, type(layer), from_hub, code_of(mlp, layer))
     if not stands_for(settings, layer):
         raise ValueError(f"its {act_fn} is hooked or replaced, and a fused kernel would not call it")
@@ -127,15 +129,15 @@ def _try_fp8(mlp: PatchedMLP, transaction: Transaction) -> str:
 
 
 def _patch_experts(experts: Any, parent: nn.Module, has_options: bool, backend: str | None) -> str:
-    activation = recognise.read_experts(experts)
-    implementation = getattr(getattr(experts, "config", None), "_experts_implementation", None)
-    if implementation not in IMPLEMENTATIONS:
-        raise ValueError(f"the {implementation!r} implementation is not known to call _apply_gate")
-    if "_apply_gate" in vars(experts):
-        raise ValueError("its _apply_gate was replaced")
-    if hasattr(parent, "kernel_layer_name") and not runs_own_forward(parent):
+    activation = read_experts(experts)
+    implementation = transformers.experts_implementation(experts)
+    if implementation not in transformers.IMPLEMENTATIONS_WITH_GATING:
+        raise ValueError(f"the {implementation!r} implementation is not known to call {transformers.GATING}")
+    if transformers.GATING in vars(experts):
+        raise ValueError(f"its {transformers.GATING} was replaced")
+    if transformers.has_hub_kernel(parent) and not runs_own_forward(parent):
         raise ValueError(f"a kernel from the hub runs in place of {type(parent).__name__}")
-    code = recognise.methods(type(experts), "_apply_gate")
+    code = recognise.methods(type(experts), transformers.GATING)
     PatchedExperts.install(experts, Settings("interleaved", activation, backend, code=code))
     text = f"silu with alpha {activation.alpha} and limit {activation.limit}, interleaved, only the gating fused"
     return f"{text}; recompute and fp8 do not apply to experts" if has_options else text

@@ -13,6 +13,7 @@ from torch import nn
 from swiglu.activation import Activation
 from swiglu.layout import Layout
 from swiglu.modules import has_own_forward
+from swiglu.patching.accelerate_internals import forward_slot
 from swiglu.patching.transaction import Transaction
 from swiglu.recognise import Methods
 
@@ -96,7 +97,7 @@ def _blank(patched: type, original: type) -> Any:
 def log_state(module: nn.Module, transaction: Transaction) -> None:
     """Has a failed transaction put back all that `install` and `uninstall` change."""
     cls, attributes = type(module), vars(module)
-    before = {name: attributes[name] for name in ("swiglu", _slot(module)) if name in attributes}
+    before = {name: attributes[name] for name in ("swiglu", forward_slot(module)) if name in attributes}
 
     def put_back() -> None:
         module.__class__ = cls
@@ -107,18 +108,13 @@ def log_state(module: nn.Module, transaction: Transaction) -> None:
 
 
 def _change_class(module: nn.Module, new: type[nn.Module]) -> None:
-    slot = _slot(module)
+    slot = forward_slot(module)
     rebind = slot in vars(module) and runs_own_forward(module)
     module.__class__ = new
     if rebind:
         vars(module)[slot] = MethodType(new.forward, module)
 
 
-def _slot(module: nn.Module) -> str:
-    """Where the innermost forward is kept. accelerate wraps it to move tensors between devices."""
-    return "_old_forward" if "_old_forward" in module.__dict__ else "forward"
-
-
 def runs_own_forward(module: nn.Module) -> bool:
     """Whether a call reaches the `forward` of the module's class, through accelerate's wrapper or directly."""
-    return has_own_forward(module, _slot(module))
+    return has_own_forward(module, forward_slot(module))

@@ -1,14 +1,25 @@
 """gpt-oss's experts, patched. Their GEMMs stay transformers' own, and only the gating between them is fused."""
 
+from typing import Any
+
 from torch import Tensor
 
 from swiglu import recognise
+from swiglu.activation import Activation
 from swiglu.checkpointing import as_in_forward
 from swiglu.functional import swiglu_packed
+from swiglu.layout import pack
 from swiglu.patching.base import Patched, Settings
+from swiglu.patching.transformers_internals import GATING
 
-# These are transformers' ways to run the experts that pass through `_apply_gate`.
-IMPLEMENTATIONS = (None, "eager", "batched_mm", "grouped_mm", "deepgemm", "auto")
+
+def read_experts(experts: Any) -> Activation:
+    """The activation of experts that gate as gpt-oss's do."""
+    if all(hasattr(experts, name) for name in (GATING, "alpha", "limit")):
+        activation = Activation("silu", experts.alpha, experts.limit, up_offset=1.0)
+        if recognise.computes(lambda gate, up: getattr(experts, GATING)(pack(gate, up, "interleaved")), activation):
+            return activation
+    raise ValueError("of experts, only gpt-oss's unquantised ones are patched")
 
 
 class PatchedExperts(Patched):
@@ -28,7 +39,7 @@ class PatchedExperts(Patched):
     def read_code(self, settings: Settings) -> recognise.Methods | None:
         twin = self.unpatched()
         try:
-            same = recognise.read_experts(twin) == settings.activation
+            same = read_experts(twin) == settings.activation
         except Exception:  # This runs someone else's code, which must not keep a file from loading.
             return None
-        return recognise.methods(type(twin), "_apply_gate") if same else None
+        return recognise.methods(type(twin), GATING) if same else None

@@ -11,6 +11,7 @@ from swiglu import recognise
 from swiglu.formats import FP8_ALIGNMENT
 from swiglu.layout import Layout
 from swiglu.patching.transaction import Transaction
+from swiglu.torch_internals.module_tables import registered_function, state_dict_hook_tables
 from swiglu.weights import DTYPES, FP8Weight, QuantizedWeight
 
 
@@ -110,14 +111,10 @@ def _assigned(parameter: Tensor, values: Tensor) -> Tensor:
     return parameter
 
 
-def _hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._state_dict_hooks, module._load_state_dict_pre_hooks
-
-
 def _our_hooks(module: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
-    for table in _hook_tables(module):
+    for table in state_dict_hook_tables(module):
         for key, hook in list(table.items()):
-            if getattr(hook, "hook", hook) in (_save_originals, _assign_in_place):  # torch wraps a load's hooks.
+            if registered_function(hook) in (_save_originals, _assign_in_place):
                 yield table, key
 
 
@@ -127,7 +124,7 @@ def _remove_hooks(module: nn.Module) -> None:
 
 
 def _log_hooks(module: nn.Module, transaction: Transaction) -> None:
-    for table in _hook_tables(module):
+    for table in state_dict_hook_tables(module):
         transaction.on_failure(partial(_refill, table, dict(table)))
 
 

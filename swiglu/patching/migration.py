@@ -5,6 +5,7 @@ from typing import Any
 from swiglu import recognise
 from swiglu.patching import fp8
 from swiglu.patching.transaction import Transaction
+from swiglu.torch_internals.module_tables import submodules
 
 
 def from_flex_mlp(mlp: Any) -> None:
@@ -12,9 +13,10 @@ def from_flex_mlp(mlp: Any) -> None:
 
     The copies may have been stale when they were saved, so only their device is taken from them.
     """
-    flex_mlp = mlp._modules.pop("swiglu_fp8", None)
+    flex_mlp = submodules(mlp).get("swiglu_fp8")
     if flex_mlp is None:
         return
+    del mlp.swiglu_fp8
     vars(mlp).pop("_on_load").remove()
     device, settings = next(flex_mlp.buffers()).device, mlp.swiglu
     for name in recognise.projections(settings.layout is not None):

@@ -14,6 +14,7 @@ from swiglu.nn import gated_mlp
 from swiglu.patching import migration
 from swiglu.patching.base import Patched, Settings, runs_own_forward
 from swiglu.torch_internals import is_hooked, weight_and_bias
+from swiglu.torch_internals.module_tables import submodules
 from swiglu.weights import FP8Weight, QuantizedWeight
 
 # A call runs the class's own `forward`, or `gated_mlp`, which fuses what it can, or `mlp_fp8`.
@@ -40,8 +41,7 @@ class PatchedMLP(Patched):
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # This reads `_modules` directly, since each trip through nn.Module.__getattr__ costs about a microsecond.
-        settings, layers = self.swiglu, self._modules
+        settings, layers = self.swiglu, submodules(self)
         if settings is None:
             return super().forward(*args, **kwargs)
         layout = settings.layout

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from swiglu.torch_internals.tensors import swap_with_python_state
 
 
 def _own_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -25,16 +26,8 @@ def exchange(kept: Tensor, other: Tensor) -> None:
     """
     if kept.is_leaf and kept.grad is not None and kept.shape == other.shape:
         other.grad = kept.grad.to(other.device, other.dtype)
-    before = type(kept), type(other), vars(kept), vars(other)
     # A reference from `other` to itself would keep its device memory until the next garbage collection.
     handed_over = {name: value for name, value in _own_attributes(kept).items() if value is not other}
-    after = type(other), type(kept), users_attributes(kept) | vars(other), handed_over
-    try:
-        # Python delivers a Ctrl-C only around calls and loops, so none can come between these two lines.
-        kept.__class__, other.__class__, kept.__dict__, other.__dict__ = after
-        torch._C._swap_tensor_impl(kept, other)
-    except RuntimeError:
-        kept.__class__, other.__class__, kept.__dict__, other.__dict__ = before
-        raise
+    swap_with_python_state(kept, other, (type(other), type(kept), users_attributes(kept) | vars(other), handed_over))
     if other.is_leaf:
         other.grad = None

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from swiglu.torch_internals import tensors
 from swiglu.weights.exchange import exchange
 from swiglu.weights.store import Store, copy_to, despite_interrupts
 
@@ -16,7 +16,8 @@ aten = torch.ops.aten
 class Followed(Tensor):
     """What a quantised weight and its views share: operations on them act on `original`."""
 
-    OWN_ATTRIBUTES = ("original", "raw", "store", "plain", "_is_param")  # `exchange` moves these with the tensor.
+    # `exchange` moves these with the tensor.
+    OWN_ATTRIBUTES = ("original", "raw", "store", "plain", tensors.PARAMETER_FLAG)
 
     original: Tensor
 
@@ -43,20 +44,20 @@ class Followed(Tensor):
             raise RuntimeError(f"{op} would change a quantised weight's shape or storage in place: unpatch first")
         if op.is_view and isinstance(args[0], Followed):
             return args[0].viewed(op, *args[1:], **kwargs)
-        if op is aten._to_copy.default and hasattr(args[0], "original"):  # This saves a trip through the device.
+        if tensors.is_conversion(op) and hasattr(args[0], "original"):  # This saves a trip through the device.
             return op(args[0].original, **kwargs | {"device": kwargs.get("device") or args[0].device})
         if op is aten.copy_.default and written:
             _write_all([(args[0], torch.empty_like(args[0].original).copy_(original_of(args[1])))])
             return args[0]
         # The operator works on copies, so if it fails, nothing has changed.
         copies = {id(t): copy_to(t.original, t.device) for t in written}
-        plain = tree_map_only(Followed, lambda t: copies[id(t)] if id(t) in copies else t.read(), (args, kwargs))
+        plain = tensors.map_leaves(Followed, lambda t: copies[id(t)] if id(t) in copies else t.read(), (args, kwargs))
         result = op(*plain[0], **plain[1])
         if written and op.namespace == "c10d":
             _wait_for_collective(result)
         _write_all([(t, copies[id(t)]) for t in written])
         owners = {id(copies[id(t)]): t for t in written}
-        return tree_map_only(Tensor, lambda t: owners.get(id(t), t), result)
+        return tensors.map_leaves(Tensor, lambda t: owners.get(id(t), t), result)
 
     def tolist(self) -> Any:
         return self.original.tolist()
@@ -78,16 +79,15 @@ def original_of(tensor: Tensor) -> Tensor:
 
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Followed]:
     """The quantised weights and views among the arguments that `op` writes to."""
-    schema = op._schema.arguments
-    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    given = tensors.named_arguments(op, args, kwargs)
     if op.namespace == "c10d":  # The collectives' schemas do not say what they write.
         targets = [] if op.name() == "c10d::send" else list(given.values())
     else:
-        targets = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
-    tensors = [t for t in tree_leaves(targets) if isinstance(t, Followed)]
-    if not all(hasattr(t, "original") for t in tensors):
+        targets = [given.get(name) for name in tensors.written_names(op)]
+    written = [t for t in tensors.leaves(targets) if isinstance(t, Followed)]
+    if not all(hasattr(t, "original") for t in written):
         raise RuntimeError("a compiled or exported graph cannot write to a quantised weight: do that outside it")
-    return tensors
+    return written
 
 
 def _write_all(writes: list[tuple[Followed, Tensor]]) -> None:
@@ -99,7 +99,7 @@ def _write_all(writes: list[tuple[Followed, Tensor]]) -> None:
 
 
 def _wait_for_collective(result: Any) -> None:
-    for work in tree_leaves(result):
+    for work in tensors.leaves(result):
         if isinstance(work, torch.ScriptObject):
             work.wait()  # type: ignore[attr-defined]
 
@@ -116,7 +116,7 @@ class WeightView(Followed):
 
     @classmethod
     def of(cls, original: Tensor, raw: Tensor, store: "weakref.ref[Store]") -> Self:
-        view = Tensor._make_subclass(cls, raw)
+        view = tensors.subclass_over(cls, raw)
         view.original, view.raw, view.store = original, raw, store
         return view
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from swiglu.torch_internals.tensors import PARAMETER_FLAG, forbid_data_pointer, without_torch_function, wrapper_tensor
 from swiglu.weights.exchange import exchange, users_attributes
 from swiglu.weights.followed import Followed, WeightView, original_of
 from swiglu.weights.store import Buffers, Store, copy_to, despite_interrupts, lasting_tensors
@@ -53,17 +54,16 @@ class QuantizedWeight(Followed):
     @classmethod
     def _wrap(cls, buffers: Buffers, shape: Any, strides: Any, dtype: torch.dtype) -> Self:
         with lasting_tensors():
-            weight = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=buffers[0].device)
+            weight = wrapper_tensor(cls, shape, strides, dtype, buffers[0].device)
         vars(weight).update(zip(cls.BUFFERS, buffers, strict=True))
         return weight
 
     @classmethod
     def _of(cls, store: Store, requires_grad: bool, is_parameter: bool) -> Self:
         weight = cls._wrap(store.buffers, store.original.shape, store.original.stride(), store.original.dtype)
-        vars(weight).update(store=store, original=store.original, _is_param=is_parameter)
+        vars(weight).update({PARAMETER_FLAG: is_parameter}, store=store, original=store.original)
         # A wrapper's memory is a null pointer, which `other.data = weight` would hand to an ordinary tensor.
-        message = "a quantised weight has no memory in its own dtype: use its .data or a clone()"
-        torch._C._set_storage_data_ptr_access_error_msg(weight.untyped_storage()._cdata, message)
+        forbid_data_pointer(weight, "a quantised weight has no memory in its own dtype: use its .data or a clone()")
         weight.requires_grad_(requires_grad)
         return weight
 
@@ -185,7 +185,7 @@ class QuantizedWeight(Followed):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear:
             return _linear(*args, **kwargs or {})
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             return function(*args, **kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
@@ -226,7 +226,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         if torch.is_grad_enabled() and weight.requires_grad:
             raise RuntimeError("a quantised weight is for inference: call the model under torch.no_grad()")
         weight = weight.dequantize()
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_torch_function():
         return F.linear(input, weight, bias)
 
 

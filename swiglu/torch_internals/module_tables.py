@@ -1,0 +1,35 @@
+"""The tables in which an `nn.Module` keeps its submodules and hooks. Each is looked up when it is asked for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+
+def submodules(module: nn.Module) -> Mapping[str, Any]:
+    """The module's children by name, to be read only. `module.name` takes about a microsecond to find this table."""
+    try:
+        return module._modules
+    except AttributeError:
+        return dict(module.named_children())
+
+
+def owns(module: nn.Module, name: str) -> bool:
+    """Whether the module holds this attribute itself. A wrapper may pass on its child's, even to `dir`."""
+    tables = (vars(module).get(table, ()) for table in ("_parameters", "_buffers"))
+    return any(name in table for table in (vars(module), submodules(module), *tables))
+
+
+def with_submodules(attributes: dict[str, Any], children: dict[str, Any]) -> dict[str, Any]:
+    """A module's `__dict__`, with these children in place of its own. They need not be modules."""
+    return attributes | ({"_modules": children} if "_modules" in attributes else children)
+
+
+def state_dict_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The tables that `register_state_dict_post_hook` and `register_load_state_dict_pre_hook` add to."""
+    return tuple(vars(module).get(name, {}) for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks"))
+
+
+def registered_function(entry: Any) -> Any:
+    """The function that was registered, given its entry in one of those tables. torch wraps a load's hooks."""
+    return getattr(entry, "hook", entry)
