@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import nn
 
-from swiglu import recognise
 from swiglu.kernels import backends
 from swiglu.modules import is_linear_stock
 from swiglu.nn import GatedMLP
+from swiglu.patching import finding
 from swiglu.patching import fp8 as fp8_weights
 from swiglu.patching import transformers_internals as transformers
 from swiglu.patching.base import Patched, Settings, log_state, runs_own_forward
 from swiglu.patching.experts import PatchedExperts, read_experts
 from swiglu.patching.mlp import PatchedMLP, code_of, stands_for
-from swiglu.patching.report import Report
+from swiglu.patching.reading import formula, guards
+from swiglu.patching.report import Report, describe_mlp
 from swiglu.patching.transaction import Transaction, all_or_nothing
-from swiglu.torch_internals.module_tables import owns
 
 __all__ = ["Report", "patch", "unpatch"]
 
@@ -30,7 +30,7 @@ def patch(model: nn.Module, *, recompute: bool = False, fp8: bool = False, backe
     the model is as it was.
 
     Args:
-        model: A transformers model, or any module that holds MLPs like Llama's or Phi-3's, or gpt-oss's experts.
+        model: A transformers model, or any module that holds gated MLPs or gpt-oss's experts.
         recompute: Save only each MLP's input for backward, as `swiglu.mlp` does.
         fp8: For inference: keep the MLPs' weights in FP8 on their device, and their originals in host memory.
             The state dict still holds the originals, and the FP8 weights follow every write to them.
@@ -59,15 +59,15 @@ def _patch(model: nn.Module, recompute: bool, fp8: bool, backend: str | None, tr
     report = Report()
     use_kernels = transformers.uses_hub_kernels(model)
     for name, module in list(model.named_modules()):
-        if not (hasattr(module, "down_proj") and (hasattr(module, "gate_proj") or hasattr(module, "gate_up_proj"))):
+        if finding.is_experts(module):
+            report.experts.add(name)
+        elif not finding.is_gated_mlp(module):
             continue
-        if not owns(module, "down_proj"):
-            continue  # This is a wrapper that passes on its child's attributes.
         log_state(module, transaction)
         if isinstance(module, Patched):
             module.uninstall()
         try:
-            if isinstance(module.down_proj, nn.Module):
+            if name not in report.experts:
                 text = _patch_mlp(module, recompute, backend, use_kernels)
             else:
                 parent = model.get_submodule(name.rpartition(".")[0])
@@ -104,26 +104,32 @@ def _patch_mlp(mlp: Any, recompute: bool, backend: str | None, use_kernels: bool
         raise ValueError("its forward was replaced, as Liger's patch does")
     if not is_linear_stock():
         raise ValueError("nn.Linear's forward was replaced, and a fused kernel would not call it")
-    layout, act_fn, activation = recognise.read(mlp)
-    layer = getattr(mlp, act_fn)
-    from_hub = use_kernels and transformers.has_hub_kernel(layer)
-    settings = Settings(layout, activation, backend, recompute, act_fn, type(layer), from_hub, code_of(mlp, layer))
+    if finding.has_stacked_layers(mlp):
+        raise ValueError("each of its layers holds a stack of matrices")
+    core, extras = formula.read(mlp)
+    finding.check_widths(mlp, *core.projections[:2])
+    layer = getattr(mlp, core.act_fn) if core.act_fn else None
+    settings = Settings(
+        **core._asdict(),
+        backend=backend,
+        recompute=recompute,
+        act_type=None if layer is None else type(layer),
+        act_from_hub=use_kernels and layer is not None and transformers.has_hub_kernel(layer),
+        code=code_of(mlp, core.act_fn),
+        extras=extras,
+    )
     if not stands_for(settings, layer):
-        raise ValueError(f"its {act_fn} is hooked or replaced, and a fused kernel would not call it")
+        raise ValueError(f"its {core.act_fn or 'forward'} is hooked or replaced, and a fused kernel would not call it")
     PatchedMLP.install(mlp, settings)
-    projections = recognise.projections(layout is not None)
-    called = [name for name in projections if not recognise.fusable_linear(getattr(mlp, name))]
-    notes = [activation.name, f"packed as {layout}" if layout else "", "recomputed" if recompute else ""]
-    notes.append(f"fused around calls to {', '.join(called)}" if called else "fused whole")
-    return ", ".join(filter(None, notes))
+    return describe_mlp(mlp, settings)
 
 
 def _try_fp8(mlp: PatchedMLP, transaction: Transaction) -> str:
     assert mlp.swiglu is not None
-    if reason := fp8_weights.refusal(mlp, mlp.swiglu.layout):
+    if reason := fp8_weights.refusal(mlp, mlp.swiglu):
         fp8_weights.leave(mlp, transaction)
         return f"not in FP8, as {reason}"
-    fp8_weights.enter(mlp, mlp.swiglu.layout, transaction)
+    fp8_weights.enter(mlp, mlp.swiglu, transaction)
     mlp.swiglu = mlp.swiglu._replace(fp8=True)
     return "in FP8"
 
@@ -137,7 +143,7 @@ def _patch_experts(experts: Any, parent: nn.Module, has_options: bool, backend: 
         raise ValueError(f"its {transformers.GATING} was replaced")
     if transformers.has_hub_kernel(parent) and not runs_own_forward(parent):
         raise ValueError(f"a kernel from the hub runs in place of {type(parent).__name__}")
-    code = recognise.methods(type(experts), transformers.GATING)
+    code = guards.methods(type(experts), transformers.GATING)
     PatchedExperts.install(experts, Settings("interleaved", activation, backend, code=code))
     text = f"silu with alpha {activation.alpha} and limit {activation.limit}, interleaved, only the gating fused"
     return f"{text}; recompute and fp8 do not apply to experts" if has_options else text

@@ -14,8 +14,9 @@ from swiglu.activation import Activation
 from swiglu.layout import Layout
 from swiglu.modules import has_own_forward
 from swiglu.patching.accelerate_internals import forward_slot
+from swiglu.patching.reading.formula import Extras
+from swiglu.patching.reading.guards import Methods
 from swiglu.patching.transaction import Transaction
-from swiglu.recognise import Methods
 
 
 class Settings(NamedTuple):
@@ -25,11 +26,17 @@ class Settings(NamedTuple):
     activation: Activation
     backend: str | None
     recompute: bool = False
-    act_fn: str = ""  # This names the submodule that `activation` stands for.
+    act_fn: str = ""  # This names the submodule that `activation` stands for, if there is one.
     act_type: type | None = None
     act_from_hub: bool = False  # `use_kernels=True` gives it another forward, which computes the same.
     code: Methods | None = None  # The kernels stand in for these methods. With None, they stand in for nothing.
     fp8: bool = False
+    # These name gate, up and down. With a layout the first is packed, and up's name is empty.
+    projections: tuple[str, str, str] = ("", "", "")
+    extras: Extras | None = None
+
+    def projection_names(self) -> list[str]:
+        return [name for name in self.projections if name]
 
 
 class Patched(nn.Module):
@@ -56,19 +63,19 @@ class Patched(nn.Module):
         if origin := vars(type(self)).get("_origin"):
             _change_class(self, origin[1])
 
-    def read_code(self, settings: Settings) -> Methods | None:
-        """The original class's methods, if they compute what `settings` says."""
+    def read_again(self, settings: Settings) -> Settings:
+        """Saved settings with their `code` and `extras`, if the original class computes what the rest of them say."""
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return state | {"swiglu": self.swiglu._replace(code=None)} if self.swiglu else state
+        return state | {"swiglu": self.swiglu._replace(code=None, extras=None)} if self.swiglu else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # The class may have other code where a module is loaded than where it was saved, so it is read again.
         if settings := vars(self).pop("swiglu", None):
-            self.swiglu = settings._replace(code=self.read_code(settings))
+            self.swiglu = self.read_again(settings)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # pickle finds a class by its name, and this one is made on demand.

@@ -10,6 +10,7 @@ from swiglu.checkpointing import as_in_forward
 from swiglu.functional import swiglu_packed
 from swiglu.layout import pack
 from swiglu.patching.base import Patched, Settings
+from swiglu.patching.reading import guards
 from swiglu.patching.transformers_internals import GATING
 
 
@@ -34,12 +35,12 @@ class PatchedExperts(Patched):
 
     def _gates_as_read(self, settings: Settings) -> bool:
         same_constants = self.alpha == settings.activation.alpha and self.limit == settings.activation.limit
-        return same_constants and settings.code is not None and recognise.unchanged(settings.code)
+        return same_constants and settings.code is not None and guards.unchanged(settings.code)
 
-    def read_code(self, settings: Settings) -> recognise.Methods | None:
+    def read_again(self, settings: Settings) -> Settings:
         twin = self.unpatched()
         try:
             same = read_experts(twin) == settings.activation
         except Exception:  # This runs someone else's code, which must not keep a file from loading.
-            return None
-        return recognise.methods(type(twin), GATING) if same else None
+            return settings
+        return settings._replace(code=guards.methods(type(twin), GATING)) if same else settings

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from swiglu import recognise
 from swiglu.formats import FP8_ALIGNMENT
-from swiglu.layout import Layout
+from swiglu.patching.base import Settings
+from swiglu.patching.reading.formula import CAST
 from swiglu.patching.transaction import Transaction
 from swiglu.torch_internals.module_tables import registered_function, state_dict_hook_tables
 from swiglu.weights import DTYPES, FP8Weight, QuantizedWeight
 
 
-def refusal(mlp: nn.Module, layout: Layout | None) -> str | None:
+def refusal(mlp: nn.Module, settings: Settings) -> str | None:
     """Why this MLP has no FP8 form, if it has none."""
-    layers = recognise.projections(layout is not None)
+    layers = settings.projection_names()
     try:
         weights = [recognise.linear(mlp, name)[0] for name in layers]
     except ValueError as reason:
@@ -29,15 +30,17 @@ def refusal(mlp: nn.Module, layout: Layout | None) -> str | None:
             return f"its weights are {str(weight.dtype).removeprefix('torch.')}"
         if not weight.numel():
             return f"{name} is empty"
+    if settings.extras and CAST in settings.extras.all_steps() and len({weight.dtype for weight in weights}) > 1:
+        return f"it casts to the dtype of {layers[-1]}, which is not that of the other projections"
     for width in (weights[0].shape[1], weights[-1].shape[0]):
         if width % FP8_ALIGNMENT:
             return f"FP8 GEMMs need input and output widths that are a multiple of {FP8_ALIGNMENT}, not {width}"
     return None
 
 
-def enter(mlp: nn.Module, layout: Layout | None, transaction: Transaction) -> None:
+def enter(mlp: nn.Module, settings: Settings, transaction: Transaction) -> None:
     """Quantises one weight at a time, so the device never needs room for more than one extra."""
-    layers: list[Any] = [getattr(mlp, name) for name in recognise.projections(layout is not None)]
+    layers: list[Any] = [getattr(mlp, name) for name in settings.projection_names()]
     for layer in layers:
         if not isinstance(layer.weight, QuantizedWeight):
             transaction.on_failure(partial(_restore, layer.weight))

@@ -2,10 +2,18 @@
 
 from typing import Any
 
-from swiglu import recognise
 from swiglu.patching import fp8
+from swiglu.patching.base import Settings
 from swiglu.patching.transaction import Transaction
 from swiglu.torch_internals.module_tables import submodules
+
+
+def with_projections(settings: Settings) -> Settings:
+    """0.2.0 patched only layers that had Llama's or Phi-3's names, and did not save those."""
+    if any(settings.projections):
+        return settings
+    gate, up = ("gate_up_proj", "") if settings.layout else ("gate_proj", "up_proj")
+    return settings._replace(projections=(gate, up, "down_proj"))
 
 
 def from_flex_mlp(mlp: Any) -> None:
@@ -19,9 +27,9 @@ def from_flex_mlp(mlp: Any) -> None:
     del mlp.swiglu_fp8
     vars(mlp).pop("_on_load").remove()
     device, settings = next(flex_mlp.buffers()).device, mlp.swiglu
-    for name in recognise.projections(settings.layout is not None):
+    for name in settings.projection_names():
         getattr(mlp, name).to(device)
     # If a projection had been hooked since the last call, 0.2.0 would have left FP8 too.
-    if not fp8.refusal(mlp, settings.layout):
-        fp8.enter(mlp, settings.layout, Transaction())
+    if not fp8.refusal(mlp, settings):
+        fp8.enter(mlp, settings, Transaction())
         mlp.swiglu = settings._replace(fp8=True)

@@ -1,8 +1,23 @@
 """What `patch` returns."""
 
+import inspect
 import re
 from dataclasses import dataclass, field
 from typing import NoReturn
+
+from torch import nn
+
+from swiglu.activation import Activation
+from swiglu.patching import steps
+from swiglu.patching.base import Settings
+from swiglu.patching.reading.formula import CAST, Extras
+from swiglu.recognise import fusable_linear
+
+FOUND_NOTHING = (
+    "Found no gated MLP. It looked for a module whose own two or three linear layers compute down(act(gate) · up), "
+    "under any names, and for routed experts with stacks of such weights. An MLP without a gate, as in GPT-2 and BERT, "
+    "has nothing to fuse."
+)
 
 
 @dataclass(repr=False)
@@ -12,16 +27,26 @@ class Report:
     Attributes:
         patched: The modules that were patched, each with its activation and how much of it is fused.
         left: The gated MLPs and experts that were left as they are, each with the reason.
+        experts: The names in either of those that are routed experts, and not one MLP.
     """
 
     patched: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+    experts: set[str] = field(default_factory=set)
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("swiglu.patch changes the model in place and returns a report: call the model itself")
 
+    def _counts(self) -> str:
+        found = self.patched.keys() | self.left.keys()
+        kinds = {"gated MLPs": found - self.experts, "layers of routed experts": found & self.experts}
+        counts = [
+            f"{len(names & self.patched.keys())} of {len(names)} {kind}" for kind, names in kinds.items() if names
+        ]
+        return f"Patched {', and '.join(counts)}." if counts else FOUND_NOTHING
+
     def __repr__(self) -> str:
-        lines = [f"Patched {len(self.patched)} of {len(self.patched) + len(self.left)} gated MLPs."]
+        lines = [self._counts()]
         for verb, modules in (("patched", self.patched), ("left", self.left)):
             kinds: dict[tuple[str, str], list[str]] = {}
             for name, text in modules.items():
@@ -30,3 +55,33 @@ class Report:
                 where = f"{len(names)} × {pattern}" if len(names) > 1 else names[0] or "the module"
                 lines.append(f"  {verb} {where}: {text}")
         return "\n".join(lines)
+
+
+def describe_mlp(mlp: nn.Module, settings: Settings) -> str:
+    """A patched MLP's line in the report."""
+    notes = [_describe_activation(settings.activation)]
+    if settings.layout:
+        notes.append(f"packed as {settings.layout}")
+    if settings.recompute:
+        notes.append("recomputed")
+    notes.append(_describe_fusion(mlp, settings))
+    if optional := list(inspect.signature(type(mlp).forward).parameters)[2:]:
+        notes.append(f"but not in a call that passes {' or '.join(optional)}")
+    return ", ".join(notes)
+
+
+def _describe_activation(activation: Activation) -> str:
+    plain = Activation(activation.name)
+    constants = [f"{name} {value}" for name, value in vars(activation).items() if value != getattr(plain, name)]
+    return f"{activation.name} with {' and '.join(constants)}" if constants else activation.name
+
+
+def _describe_fusion(mlp: nn.Module, settings: Settings) -> str:
+    layers = {name: getattr(mlp, name) for name in settings.projection_names()}
+    if called := [name for name, layer in layers.items() if not fusable_linear(layer)]:
+        return f"fused around calls to {', '.join(called)}"
+    before = {step for mode in (settings.extras or Extras()).steps for step in mode.before}
+    gate, up, down = settings.projections
+    if CAST in before and not steps.share_dtype(layers[gate], layers.get(up), layers[down]):
+        return f"fused up to its cast to the dtype of {down}"
+    return "fused whole while its dropout is off" if before - {CAST} else "fused whole"

@@ -20,11 +20,6 @@ def owns(module: nn.Module, name: str) -> bool:
     return any(name in table for table in (vars(module), submodules(module), *tables))
 
 
-def with_submodules(attributes: dict[str, Any], children: dict[str, Any]) -> dict[str, Any]:
-    """A module's `__dict__`, with these children in place of its own. They need not be modules."""
-    return attributes | ({"_modules": children} if "_modules" in attributes else children)
-
-
 def state_dict_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     """The tables that `register_state_dict_post_hook` and `register_load_state_dict_pre_hook` add to."""
     return tuple(vars(module).get(name, {}) for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks"))

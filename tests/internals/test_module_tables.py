@@ -30,13 +30,6 @@ def test_a_module_owns_its_attributes_of_every_kind_and_a_wrapper_does_not():
         assert hasattr(wrapper, name) and not module_tables.owns(wrapper, name)
 
 
-def test_a_twin_can_have_other_children():
-    module, twin = nn.Module(), object.__new__(nn.Module)
-    module.child = nn.ReLU()
-    vars(twin).update(module_tables.with_submodules(vars(module), {"child": abs}))
-    assert twin.child is abs and isinstance(module.child, nn.ReLU)
-
-
 def test_a_hook_is_found_in_its_table_and_can_be_removed_there():
     module, calls = nn.Linear(1, 1), []
     hooks = [lambda *args: calls.append("save"), lambda *args: calls.append("load")]

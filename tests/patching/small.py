@@ -66,3 +66,16 @@ def assert_is_fp8_of(mlp, stock):
     """The state dict is `stock`'s, and the results are those of a fresh patch of it, both bit for bit."""
     torch.testing.assert_close(mlp.state_dict(), stock.state_dict(), rtol=0, atol=0, check_device=False)
     assert torch.equal(run(mlp), run(in_fp8(stock)))
+
+
+def assert_same_results(mlp, stock, x=None, tolerance=1e-4, note=""):
+    """The output and every gradient are `stock`'s, when both draw the same dropout masks."""
+    x = (2 * tokens()[None] if x is None else x).detach().requires_grad_()
+    results = []
+    for each in (mlp, stock):
+        torch.manual_seed(1)
+        y = each(x)
+        inputs = [x, *(parameter for parameter in each.parameters() if parameter.requires_grad)]
+        results.append([y, *torch.autograd.grad(y, inputs, torch.randn_like(y))])
+    for got, want in zip(*results, strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape) and error(got, want) < tolerance, note

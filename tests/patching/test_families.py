@@ -74,7 +74,7 @@ def test_gpt_oss(implementation):
     model, stock = twins("gpt_oss", initializer_range=0.8)  # gates and ups beyond the limit of 7
     report = swiglu.patch(model, recompute=True)
     assert list(report.patched) == [f"{name}.experts" for name in MLPS]
-    assert "do not apply" in str(report)
+    assert str(report).startswith("Patched 2 of 2 layers of routed experts.\n") and "do not apply" in str(report)
     if implementation:
         model.set_experts_implementation(implementation)
         stock.set_experts_implementation(implementation)
@@ -109,5 +109,6 @@ def test_another_mixture_has_its_shared_expert_patched_and_the_rest_left():
     model, stock = twins("qwen2_moe", num_experts=4, num_experts_per_tok=2, **sizes)
     report = swiglu.patch(model)
     assert list(report.patched) == [f"{name}.shared_expert" for name in MLPS]
-    assert list(report.left) == [f"{name}.experts" for name in MLPS]
+    assert list(report.left) == sorted(report.experts) == [f"{name}.experts" for name in MLPS]
+    assert str(report).startswith("Patched 2 of 2 gated MLPs, and 0 of 2 layers of routed experts.\n")
     assert_same_step(model, stock)

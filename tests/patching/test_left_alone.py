@@ -35,14 +35,12 @@ def sliced(m, x):
 
 LOOK_ALIKES = {
     "scaled": lambda m, x: LlamaMLP.forward(m, x) * 1.001,
-    "swapped": lambda m, x: m.down_proj(m.act_fn(m.up_proj(x)) * m.gate_proj(x)),
     "clamped far out": lambda m, x: m.down_proj(gated(m, x).clamp(max=1e4)),
-    "dropout": lambda m, x: F.dropout(LlamaMLP.forward(m, x), 0.1, m.training),
     "only in training": lambda m, x: m.down_proj(m.act_fn(gated(m, x)) if m.training else gated(m, x)),
     "only in float16": lambda m, x: LlamaMLP.forward(m, x.clamp(-9, 9) if x.dtype == torch.float16 else x),
     "only when long": lambda m, x: LlamaMLP.forward(m, x[:, :4096] if x.shape[1] > 4096 else x),
     "stops a gradient": lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x.detach())),
-    "takes a mask": lambda m, x, mask=None: LlamaMLP.forward(m, x if mask is None else x * mask),
+    "needs a mask": lambda m, x, mask: LlamaMLP.forward(m, x),
     "returns a pair": lambda m, x: (LlamaMLP.forward(m, x), None),
     "records": records,
     "keeps a log": lambda m, x: m.log.append(x) or LlamaMLP.forward(m, x),
@@ -162,7 +160,7 @@ def test_bad_arguments_change_nothing():
     with pytest.raises(TypeError, match="is a str"):
         swiglu.patch("meta-llama/Llama-3.1-8B")
     assert not ops(model)
-    with pytest.warns(UserWarning, match="0 of 0"):
+    with pytest.warns(UserWarning, match="Found no gated MLP. It looked for"):
         swiglu.patch(nn.Linear(2, 2))
 
 

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, downloaded by name."""
+"""SmolLM2-135M-Instruct and FLAN-T5 small, downloaded by name."""
 
 import copy
 from pydoc_data.topics import topics
@@ -14,15 +14,18 @@ from .harness import DEVICE, error, transformers
 pytestmark = pytest.mark.xdist_group("real weights")
 
 
-@pytest.fixture(scope="module")
-def pretrained():
+def download(auto_class, name, dtype=torch.float32):
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        return transformers.AutoTokenizer.from_pretrained(name), auto_class.from_pretrained(name, dtype=dtype)
     except OSError as problem:
         if "couldn't connect" not in str(problem):
             raise
-        pytest.skip(f"the Hugging Face hub cannot be reached, and {MODEL} is not cached")
+        pytest.skip(f"the Hugging Face hub cannot be reached, and {name} is not cached")
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    tokenizer, model = download(transformers.AutoModelForCausalLM, MODEL)
     ids = tokenizer(topics["assignment"], return_tensors="pt").input_ids[:, :64]
     return model.to(DEVICE), ids.to(DEVICE)
 
@@ -58,3 +61,36 @@ def test_logits_and_what_fp8_costs(pretrained):
     assert error(model(ids).logits, want.logits) < 1e-4
     swiglu.patch(model, fp8=True)
     assert 0 < abs(model(ids, labels=ids).loss - want.loss) < 0.03 * want.loss
+
+
+def flan_t5(dtype):
+    """The model, a patched copy, the report and a batch."""
+    tokenizer, stock = download(transformers.AutoModelForSeq2SeqLM, "google/flan-t5-small", dtype)
+    batch = tokenizer(
+        "Translate to German: The house is small.", text_target="Das Haus ist klein.", return_tensors="pt"
+    )
+    model = copy.deepcopy(stock.to(DEVICE))
+    report = swiglu.patch(model)
+    assert (len(report.patched), report.left) == (16, {})
+    return stock, model, report, batch.to(DEVICE)
+
+
+def test_flan_t5_in_evaluation_in_training_with_its_dropout_and_in_fp8():
+    stock, model, _, batch = flan_t5(torch.float32)
+    for training in (False, True):
+        results = []
+        for each in (model, stock):
+            torch.manual_seed(0)
+            output = each.train(training)(**batch)
+            results.append([output.logits, *torch.autograd.grad(output.loss, each.shared.weight)])
+        assert max(map(error, *results)) < 1e-3
+    assert all(text.endswith("in FP8") for text in swiglu.patch(model, fp8=True).patched.values())
+    with torch.no_grad():
+        assert 1e-4 < error(model.eval()(**batch).logits, stock.eval()(**batch).logits) < 0.05
+
+
+@torch.no_grad()
+def test_flan_t5_in_float16_keeps_its_down_projections_in_float32():
+    stock, model, report, batch = flan_t5(torch.float16)
+    assert "fused up to its cast to the dtype of wo" in str(report)
+    assert error(model(**batch).logits, stock(**batch).logits) < 0.01
