@@ -12,9 +12,9 @@ from swiglu.nn import GatedMLP
 from swiglu.patching import finding
 from swiglu.patching import fp8 as fp8_weights
 from swiglu.patching import transformers_internals as transformers
-from swiglu.patching.base import Patched, Settings, log_state, runs_own_forward
+from swiglu.patching.base import Patched, Settings, log_state, runs_own_forward, stands_for
 from swiglu.patching.experts import PatchedExperts, read_experts
-from swiglu.patching.mlp import PatchedMLP, code_of, stands_for
+from swiglu.patching.mlp import PatchedMLP, code_of
 from swiglu.patching.reading import formula, guards
 from swiglu.patching.report import Report, describe_mlp
 from swiglu.patching.transaction import Transaction, all_or_nothing

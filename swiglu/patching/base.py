@@ -17,6 +17,7 @@ from swiglu.patching.accelerate_internals import forward_slot
 from swiglu.patching.reading.formula import Extras
 from swiglu.patching.reading.guards import Methods
 from swiglu.patching.transaction import Transaction
+from swiglu.torch_internals import is_hooked
 
 
 class Settings(NamedTuple):
@@ -37,6 +38,20 @@ class Settings(NamedTuple):
 
     def projection_names(self) -> list[str]:
         return [name for name in self.projections if name]
+
+
+def stands_for(settings: Settings, act_fn: Any = None) -> bool:
+    """Whether the module's code and its `act_fn` are still those that were read, and nobody would miss the call."""
+    if (code := settings.code) is None:
+        return False
+    for cls, name, function in code:
+        if getattr(cls, name, None) is not function:
+            return False
+    if act_fn is None:
+        return not settings.act_fn
+    if "forward" in act_fn.__dict__ and not settings.act_from_hub and not runs_own_forward(act_fn):
+        return False
+    return type(act_fn) is settings.act_type and not is_hooked(act_fn)
 
 
 class Patched(nn.Module):

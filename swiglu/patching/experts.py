@@ -9,7 +9,7 @@ from swiglu.activation import Activation
 from swiglu.checkpointing import as_in_forward
 from swiglu.functional import swiglu_packed
 from swiglu.layout import pack
-from swiglu.patching.base import Patched, Settings
+from swiglu.patching.base import Patched, Settings, stands_for
 from swiglu.patching.reading import guards
 from swiglu.patching.transformers_internals import GATING
 
@@ -35,7 +35,7 @@ class PatchedExperts(Patched):
 
     def _gates_as_read(self, settings: Settings) -> bool:
         same_constants = self.alpha == settings.activation.alpha and self.limit == settings.activation.limit
-        return same_constants and settings.code is not None and guards.unchanged(settings.code)
+        return same_constants and stands_for(settings)
 
     def read_again(self, settings: Settings) -> Settings:
         twin = self.unpatched()

@@ -12,9 +12,9 @@ from swiglu.functional import mlp_fp8
 from swiglu.modules import linear_parameters
 from swiglu.nn import gated_mlp
 from swiglu.patching import migration, steps
-from swiglu.patching.base import Patched, Settings, runs_own_forward
+from swiglu.patching.base import Patched, Settings, stands_for
 from swiglu.patching.reading import formula, guards
-from swiglu.torch_internals import is_hooked, weight_and_bias
+from swiglu.torch_internals import weight_and_bias
 from swiglu.torch_internals.module_tables import submodules
 from swiglu.weights import FP8Weight, QuantizedWeight
 
@@ -29,17 +29,6 @@ def code_of(mlp: nn.Module, act_fn: str) -> guards.Methods:
     return tuple(method for module in modules for method in guards.methods(type(module), "forward"))
 
 
-def stands_for(settings: Settings, act_fn: Any) -> bool:
-    """Whether the MLP's code and `act_fn` are still those that were read, and nobody would miss the call."""
-    code = settings.code
-    if code is None or not guards.unchanged(code):
-        return False
-    if act_fn is None:
-        return not settings.act_fn
-    own = "forward" not in act_fn.__dict__ or settings.act_from_hub or runs_own_forward(act_fn)
-    return own and not is_hooked(act_fn) and type(act_fn) is settings.act_type
-
-
 class PatchedMLP(Patched):
     """Each call looks at the submodules afresh, since adapters, hooks and sharding may come at any time.
 
@@ -51,36 +40,31 @@ class PatchedMLP(Patched):
         if settings is None:
             return super().forward(*args, **kwargs)
         inputs = (*args, *kwargs.values()) if kwargs else args
-        layers, layout, extras = submodules(self), settings.layout, settings.extras
+        layers, layout, extras, fp8 = submodules(self), settings.layout, settings.extras, settings.fp8
         gate_name, up_name, down_name = settings.projections
         gate: Any = layers.get(gate_name)
         up: Any = None if layout else layers.get(up_name)
         down: Any = layers.get(down_name)
+        route = ORIGINAL
         # `forward` was read with one argument, so a call that gives it an optional one too is its own to answer.
-        complete = gate is not None and down is not None and (layout or up is not None)
-        if len(inputs) != 1 or not complete or not stands_for(settings, layers.get(settings.act_fn)):
-            route = ORIGINAL
-        else:
-            route = FP8 if settings.fp8 and _is_fp8(gate) and _is_fp8(down) and (layout or _is_fp8(up)) else FUSED
+        as_read = len(inputs) == 1 and gate is not None and down is not None and (up is not None or layout)
+        if as_read and stands_for(settings, layers.get(settings.act_fn)):
+            route = FP8 if fp8 and _are_fp8((gate, down) if layout else (gate, up, down)) else FUSED
             if extras is not None:
                 route = self._route_with(extras, route, inputs[0], layers, gate, up, down)
         route = as_in_forward(route)
-        if settings.fp8 and torch.is_grad_enabled():
+        if fp8 and torch.is_grad_enabled():
             self._refuse_training(*inputs)
-        if route == ORIGINAL:
-            return super().forward(*args, **kwargs)
-        x, activation, backend = inputs[0], settings.activation, settings.backend
         if route == FUSED:
-            y = gated_mlp(x, gate, up, down, layout, activation, settings.recompute, backend)
+            y = gated_mlp(inputs[0], gate, up, down, layout, settings.activation, settings.recompute, settings.backend)
         elif route == FP8:
-            (w, b), (w_down, b_down) = _fp8_operands(gate), _fp8_operands(down)
-            w_up, b_up = (None, None) if layout else _fp8_operands(up)
-            y = mlp_fp8(x, w, w_up, w_down, b, b_up, b_down, layout=layout, activation=activation, backend=backend)
-        else:
-            assert extras is not None
+            y = _in_fp8(inputs[0], gate, up, down, settings)
+        elif route == STEPWISE and extras is not None:
             # `gated_mlp` calls a down projection that is not a plain `nn.Linear`, and fuses the rest.
-            second_half: Any = partial(steps.run_then_project, extras.steps[self.training].before, layers, down)
-            y = gated_mlp(x, gate, up, second_half, layout, activation, settings.recompute, backend)
+            rest: Any = partial(steps.run_then_project, extras.steps[self.training].before, layers, down)
+            y = gated_mlp(inputs[0], gate, up, rest, layout, settings.activation, settings.recompute, settings.backend)
+        else:
+            return super().forward(*args, **kwargs)
         return y if extras is None else steps.run(extras.steps[self.training].after, layers, down, y)
 
     def _route_with(
@@ -124,14 +108,23 @@ class PatchedMLP(Patched):
         return super()._apply(convert, recurse)
 
 
-def _is_fp8(layer: nn.Module) -> bool:
-    tensors = linear_parameters(layer)
-    return tensors is not None and type(tensors[0]) is FP8Weight
+def _are_fp8(layers: tuple[nn.Module, ...]) -> bool:
+    for layer in layers:
+        tensors = linear_parameters(layer)
+        if tensors is None or type(tensors[0]) is not FP8Weight:
+            return False
+    return True
 
 
-def _fp8_operands(layer: Any) -> tuple[Any, Tensor | None]:
-    weight, bias = weight_and_bias(layer)
-    return weight.operand(), bias  # type: ignore[attr-defined]
+def _in_fp8(x: Tensor, gate: nn.Module, up: nn.Module | None, down: nn.Module, settings: Settings) -> Tensor:
+    w: Any
+    w_up: Any
+    w_down: Any
+    (w, b), (w_down, b_down) = weight_and_bias(gate), weight_and_bias(down)
+    w_up, b_up = (None, None) if up is None else weight_and_bias(up)
+    w, w_up, w_down = w.operand(), None if w_up is None else w_up.operand(), w_down.operand()
+    layout, activation, backend = settings.layout, settings.activation, settings.backend
+    return mlp_fp8(x, w, w_up, w_down, b, b_up, b_down, layout=layout, activation=activation, backend=backend)
 
 
 # Modules that 0.2.0 saved in FP8 name this as their load hook, which `migration` removes.

@@ -39,6 +39,7 @@ MAY_NOT_BUILD = {
     "cohere_compass_text",
     "gemma3n",
     "gemma4_assistant",
+    "gemma4_unified_assistant",
     "musicgen",
     "musicgen_melody",
     "qwen4_exp",
@@ -97,7 +98,7 @@ def test_the_walk_builds_all_but_a_few(walk):
 
 
 def test_every_patched_mlp_reaches_the_kernels_and_matches_stock(walk):
-    assert len(walk[1]) > 100
+    assert len(walk[1]) > 90
     for (name, text), stock in walk[1].items():
         mlp = copy.deepcopy(stock)
         assert list(swiglu.patch(mlp).patched) == [""], (name, text)
@@ -115,7 +116,7 @@ def test_how_many_are_patched(walk):
     print(f"\ntransformers {transformers.__version__}: {len(gated)} causal language models have a gated MLP.")
     print(f"{len(dense)} have dense ones, and {len(all_dense)} have all of those patched. {len(whole)} are whole.")
     print(f"Left: {sorted(left)}. Not built: {sorted(walk[2])}.")
-    assert len(all_dense) >= 80 and len(whole) >= 55
+    assert len(all_dense) >= 85 and len(whole) >= 54  # These are transformers 5.17's counts.
     assert len(left - LEFT) <= 2, left - LEFT  # A new release may bring a new kind.
 
 

@@ -26,13 +26,6 @@ def methods(cls: type, name: str) -> Methods:
     return tuple(found) or ((cls, names[0], getattr(cls, names[0], None)),)
 
 
-def unchanged(code: Methods) -> bool:
-    for cls, name, function in code:  # noqa: SIM110 (A generator would double the time of this check.)
-        if getattr(cls, name, None) is not function:
-            return False
-    return True
-
-
 class Attribute(NamedTuple):
     """An attribute that a `forward` read, and what it found.
 
