@@ -51,7 +51,7 @@ def stands_for(settings: Settings, act_fn: Any = None) -> bool:
         return not settings.act_fn
     if "forward" in act_fn.__dict__ and not settings.act_from_hub and not runs_own_forward(act_fn):
         return False
-    return type(act_fn) is settings.act_type and not is_hooked(act_fn)
+    return not is_hooked(act_fn) and type(act_fn) is settings.act_type
 
 
 class Patched(nn.Module):

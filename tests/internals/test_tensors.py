@@ -1,4 +1,4 @@
-"""What quantised weights assume of torch's private names."""
+"""What the tensor subclasses assume of torch's private names."""
 
 import subprocess
 import sys

@@ -148,3 +148,10 @@ def test_routed_experts_are_reported_under_any_names(walk, name):
 @pytest.mark.parametrize("name", ["gpt2", "bert", "mamba", "rwkv", "phi", "nemotron"])
 def test_a_model_without_a_gate_is_told_what_was_looked_for(walk, name):
     assert str(walk[0][name]).startswith("Found no gated MLP. It looked for")
+
+
+def test_step_3_7_is_left_where_it_clamps_after_the_activation():
+    model = build("step3p7", OTHERS["step3p7"])
+    name, mlp = next((name, m) for name, m in model.named_modules() if type(m).__name__ == "Step3p7MLP")
+    mlp.limit = 7.0
+    assert swiglu.patch(model).left[name].endswith("which clamps after the activation")

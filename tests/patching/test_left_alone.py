@@ -166,3 +166,9 @@ def test_bad_arguments_change_nothing():
 
 def test_the_library_does_not_import_transformers():
     subprocess.run([sys.executable, "-c", "import swiglu, sys; assert 'transformers' not in sys.modules"], check=True)
+
+
+def test_the_reason_for_a_scaled_mlp_is_the_one_that_chapter_13_shows():
+    report = swiglu.patch(with_forward(lambda m, x: 0.9 * LlamaMLP.forward(m, x)))
+    reason = "its forward is more than down_proj(act_fn(gate) · up), or is another library's kernel"
+    assert report.left == {MLPS[0]: f"RemoteMLP; {reason}"}

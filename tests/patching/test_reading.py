@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import swiglu
 
@@ -114,11 +115,13 @@ def test_not_read(name):
     assert late == (name == "a clamp after the activation")
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_callers_grad_mode_does_not_matter(mode):
-    mlp = Clamped()
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: FlopCounterMode(display=False), lambda: torch.device("meta")]
+)
+def test_the_callers_mode_does_not_matter(mode):
+    mlps = nn.Sequential(Clamped(), Casting())
     with mode():
-        assert swiglu.patch(mlp).patched
+        assert len(swiglu.patch(mlps).patched) == 2
 
 
 def test_halves_of_two_projections_or_along_another_dimension():

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swiglu.torch_internals.tensors import wrapper_tensor
+
 
 class Node(NamedTuple):
     """One operation. Its arguments are nodes and constants. `"call"` has a submodule's name and then its inputs."""
@@ -79,7 +81,8 @@ class Term(Tensor):
 
     @classmethod
     def of(cls, record: Record, node: Node) -> "Term":
-        term = cls()
+        # This runs no operator, so a dispatch mode round the call of `patch` sees nothing.
+        term = wrapper_tensor(cls, (0,), (1,), record.dtype, torch.device("cpu"))
         term.record, term.node = record, node
         return term
 
