@@ -61,17 +61,17 @@ class PatchedMLP(Patched):
             y = _in_fp8(inputs[0], gate, up, down, settings)
         elif route == STEPWISE and extras is not None:
             # `gated_mlp` calls a down projection that is not a plain `nn.Linear`, and fuses the rest.
-            rest: Any = partial(steps.run_then_project, extras.steps[self.training].before, layers, down)
+            rest: Any = partial(steps.run_then_project, extras.steps_in(self.training).before, layers, down)
             y = gated_mlp(inputs[0], gate, up, rest, layout, settings.activation, settings.recompute, settings.backend)
         else:
             return super().forward(*args, **kwargs)
-        return y if extras is None else steps.run(extras.steps[self.training].after, layers, down, y)
+        return y if extras is None else steps.run(extras.steps_in(self.training).after, layers, down, y)
 
     def _route_with(
         self, extras: formula.Extras, route: str, x: Any, layers: Mapping[str, Any], gate: Any, up: Any, down: Any
     ) -> str:
         """`route`, unless the extras call for another."""
-        now = extras.steps[self.training]
+        now = extras.steps_in(self.training)
         if not guards.still_set(self, extras.attributes) or not steps.can_run(now, layers, down):
             return ORIGINAL
         if extras.ndim is not None and not (isinstance(x, Tensor) and x.ndim == extras.ndim):

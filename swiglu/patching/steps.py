@@ -14,8 +14,6 @@ from swiglu.patching.reading.formula import CAST, DTYPES, Step, Steps, is_dropou
 from swiglu.recognise import fusable_linear
 from swiglu.torch_internals import has_global_hook, is_hooked
 
-_DROPOUT_GLOBALS, _IDENTITY_GLOBALS = vars(nn.modules.dropout), vars(nn.modules.linear)
-
 
 def can_run(steps: Steps, layers: Mapping[str, Any], down: Any) -> bool:
     """Whether the steps are still what `forward` would do. It was read for floating-point weights only."""
@@ -47,11 +45,12 @@ def share_dtype(gate: nn.Module, up: nn.Module | None, down: nn.Module) -> bool:
 def _is_off(layer: Any) -> bool:
     if not is_dropout(layer) or is_hooked(layer) or has_global_hook() or not has_own_forward(layer):
         return False
-    # Monte Carlo dropout replaces `forward` on the class. A wrapper can copy a function's name, but not its globals.
-    if type(layer) is nn.Identity:
-        return getattr(nn.Identity.forward, "__globals__", None) is _IDENTITY_GLOBALS
-    is_stock = getattr(nn.Dropout.forward, "__globals__", None) is _DROPOUT_GLOBALS
-    return is_stock and (not layer.training or layer.p == 0)
+    return _has_torchs_forward(type(layer)) and (type(layer) is nn.Identity or not layer.training or layer.p == 0)
+
+
+def _has_torchs_forward(cls: type[nn.Module]) -> bool:
+    """Monte Carlo dropout may replace it. A wrapper can copy a function's name, but not its globals."""
+    return getattr(cls.forward, "__globals__", {}).get("__name__") == cls.__module__
 
 
 def run(steps: tuple[Step, ...], layers: Mapping[str, Any], down: Any, h: Tensor) -> Tensor:

@@ -163,8 +163,12 @@ def test_a_dropout_is_skipped_only_while_it_is_off(change, op):
 
 def test_dropout_that_is_switched_on_for_the_whole_class(monkeypatch):
     mlp, stock = patched_and_stock(Casting().eval())
+    torch.compiler.reset()
+    compiled = torch.compile(mlp, fullgraph=True, backend="eager")
+    assert_same_results(compiled, stock)
     monkeypatch.setattr(nn.Dropout, "forward", lambda self, x: F.dropout(x, self.p))
     assert_same_results(mlp, stock)
+    assert_same_results(compiled, stock)
 
 
 def test_a_functional_dropout_that_was_off_and_is_switched_on():

@@ -74,6 +74,9 @@ class Extras(NamedTuple):
     attributes: tuple[Attribute, ...] = ()
     ndim: int | None = None
 
+    def steps_in(self, training: bool) -> Steps:
+        return self.steps[1 if training else 0]  # torch 2.11 cannot compile a bool as an index.
+
     def all_steps(self) -> list[Step]:
         return [step for steps in self.steps for step in (*steps.before, *steps.after)]
 
