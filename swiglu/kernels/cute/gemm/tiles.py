@@ -25,6 +25,10 @@ class Tile(NamedTuple):
         return self.m if self.ping_pong else 2 * self.m
 
     @property
+    def footprint(self) -> tuple[int, int]:
+        return self.tokens, self.n
+
+    @property
     def stage_bytes(self) -> int:
         return (self.tokens + self.n) * STEP_BYTES
 
@@ -39,10 +43,7 @@ class Tile(NamedTuple):
         return (SHARED_BYTES - self.ring_bytes) // 8 // 1024 * 1024
 
     def blocks(self, problem: Problem) -> int:
-        return min(costs.tile_count(self.tokens, self.n, problem), problem.sm_count)
-
-    def waves(self, problem: Problem) -> int:
-        return costs.whole_waves(costs.tile_count(self.tokens, self.n, problem), problem)
+        return min(costs.tile_count(self, problem), problem.sm_count)
 
 
 # The widest tile loads the fewest bytes for its FLOPs. The others are for filling the last wave.
@@ -50,6 +51,7 @@ GATE_UP = (
     Tile(128, 192, 5, ping_pong=True),
     Tile(128, 160, 5, ping_pong=True),
     Tile(128, 128, 6, ping_pong=True),
+    Tile(64, 256, 5, ping_pong=True),
     Tile(64, 224, 4, ping_pong=False),
     Tile(64, 128, 8, ping_pong=True),
 )
@@ -57,6 +59,7 @@ GATE_UP = (
 GATE_UP_FP8 = (Tile(64, 192, 5, ping_pong=False), Tile(64, 128, 6, ping_pong=False))
 DOWN_BACKWARD = (
     Tile(128, 192, 4, ping_pong=True),
+    Tile(128, 128, 6, ping_pong=True),
     Tile(64, 256, 5, ping_pong=True),
     Tile(64, 192, 6, ping_pong=True),
     Tile(64, 128, 8, ping_pong=True),
