@@ -13,8 +13,11 @@ from torch import nn
 from swiglu.activation import Activation
 from swiglu.layout import Layout
 from swiglu.modules import has_own_forward
+from swiglu.patching.accelerate_internals import forward_slot
+from swiglu.patching.reading.formula import Extras
+from swiglu.patching.reading.guards import Methods
 from swiglu.patching.transaction import Transaction
-from swiglu.recognise import Methods
+from swiglu.torch_internals import is_hooked
 
 
 class Settings(NamedTuple):
@@ -24,11 +27,31 @@ class Settings(NamedTuple):
     activation: Activation
     backend: str | None
     recompute: bool = False
-    act_fn: str = ""  # This names the submodule that `activation` stands for.
+    act_fn: str = ""  # This names the submodule that `activation` stands for, if there is one.
     act_type: type | None = None
     act_from_hub: bool = False  # `use_kernels=True` gives it another forward, which computes the same.
     code: Methods | None = None  # The kernels stand in for these methods. With None, they stand in for nothing.
     fp8: bool = False
+    # These name gate, up and down. With a layout the first is packed, and up's name is empty.
+    projections: tuple[str, str, str] = ("", "", "")
+    extras: Extras | None = None
+
+    def projection_names(self) -> list[str]:
+        return [name for name in self.projections if name]
+
+
+def stands_for(settings: Settings, act_fn: Any = None) -> bool:
+    """Whether the module's code and its `act_fn` are still those that were read, and nobody would miss the call."""
+    if (code := settings.code) is None:
+        return False
+    for cls, name, function in code:
+        if getattr(cls, name, None) is not function:
+            return False
+    if act_fn is None:
+        return not settings.act_fn
+    if "forward" in act_fn.__dict__ and not settings.act_from_hub and not runs_own_forward(act_fn):
+        return False
+    return not is_hooked(act_fn) and type(act_fn) is settings.act_type
 
 
 class Patched(nn.Module):
@@ -55,19 +78,19 @@ class Patched(nn.Module):
         if origin := vars(type(self)).get("_origin"):
             _change_class(self, origin[1])
 
-    def read_code(self, settings: Settings) -> Methods | None:
-        """The original class's methods, if they compute what `settings` says."""
+    def read_again(self, settings: Settings) -> Settings:
+        """Saved settings with their `code` and `extras`, if the original class computes what the rest of them say."""
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return state | {"swiglu": self.swiglu._replace(code=None)} if self.swiglu else state
+        return state | {"swiglu": self.swiglu._replace(code=None, extras=None)} if self.swiglu else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # The class may have other code where a module is loaded than where it was saved, so it is read again.
         if settings := vars(self).pop("swiglu", None):
-            self.swiglu = settings._replace(code=self.read_code(settings))
+            self.swiglu = self.read_again(settings)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # pickle finds a class by its name, and this one is made on demand.
@@ -96,7 +119,7 @@ def _blank(patched: type, original: type) -> Any:
 def log_state(module: nn.Module, transaction: Transaction) -> None:
     """Has a failed transaction put back all that `install` and `uninstall` change."""
     cls, attributes = type(module), vars(module)
-    before = {name: attributes[name] for name in ("swiglu", _slot(module)) if name in attributes}
+    before = {name: attributes[name] for name in ("swiglu", forward_slot(module)) if name in attributes}
 
     def put_back() -> None:
         module.__class__ = cls
@@ -107,18 +130,13 @@ def log_state(module: nn.Module, transaction: Transaction) -> None:
 
 
 def _change_class(module: nn.Module, new: type[nn.Module]) -> None:
-    slot = _slot(module)
+    slot = forward_slot(module)
     rebind = slot in vars(module) and runs_own_forward(module)
     module.__class__ = new
     if rebind:
         vars(module)[slot] = MethodType(new.forward, module)
 
 
-def _slot(module: nn.Module) -> str:
-    """Where the innermost forward is kept. accelerate wraps it to move tensors between devices."""
-    return "_old_forward" if "_old_forward" in module.__dict__ else "forward"
-
-
 def runs_own_forward(module: nn.Module) -> bool:
     """Whether a call reaches the `forward` of the module's class, through accelerate's wrapper or directly."""
-    return has_own_forward(module, _slot(module))
+    return has_own_forward(module, forward_slot(module))
