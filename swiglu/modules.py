@@ -34,7 +34,7 @@ def linear_parameters(layer: nn.Module, any_weight: bool = True) -> WeightAndBia
 
 def plain_linear(layer: nn.Module) -> WeightAndBias | None:
     """The weight and bias, if a kernel may read them in the place of a call of `layer`."""
-    return linear_parameters(layer, False)
+    return linear_parameters(layer, any_weight=False)
 
 
 def has_own_forward(layer: nn.Module, slot: str = "forward") -> bool:

@@ -11,7 +11,7 @@ from swiglu.checkpointing import as_in_forward
 from swiglu.functional import gate_up, gate_up_packed, swiglu, swiglu_packed
 from swiglu.kernels import backends
 from swiglu.layout import Layout
-from swiglu.modules import plain_linear
+from swiglu.modules import linear_parameters
 from swiglu.ops.checks import flag
 from swiglu.ops.elementwise import Options
 from swiglu.ops.mlp import Mlp, Operands
@@ -74,7 +74,8 @@ def gated_mlp(
     backend: str | None,
 ) -> Tensor:
     """The MLP of these projections, fused as far as they now allow. With a layout, `gate` is the packed one."""
-    first, second, last = plain_linear(gate), (None, None) if up is None else plain_linear(up), plain_linear(down)
+    first, last = linear_parameters(gate, any_weight=False), linear_parameters(down, any_weight=False)
+    second = (None, None) if up is None else linear_parameters(up, any_weight=False)
     fuse_gate_up, fuse_down = as_in_forward((first is not None and second is not None, last is not None))
     if fuse_gate_up and fuse_down:
         # In a checkpoint's replay, a layer may have been hooked since the forward pass.

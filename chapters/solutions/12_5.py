@@ -6,7 +6,7 @@ import triton.language as tl
 @triton.jit
 def experts_kernel(gate_ptr, up_ptr, q_ptr, counts_ptr, scales_ptr, capacity, width, BLOCK: tl.constexpr):
     expert = tl.program_id(1)
-    first = expert * capacity * width
+    first = expert.to(tl.int64) * capacity * width
     n = tl.minimum(tl.load(counts_ptr + expert), capacity) * width
     factor = 1 / tl.load(scales_ptr + expert)
     for tile in range(tl.program_id(0), tl.cdiv(n, BLOCK), tl.num_programs(0)):

@@ -10,7 +10,9 @@ def capglu_kernel(gate_ptr, up_ptr, beta_ptr, y_ptr, tokens, width, gate_stride,
     beta = tl.load(beta_ptr + cols, cols < width)  # one row, which serves the whole tile
     gate = tl.load(gate_ptr + rows * gate_stride + cols, inside).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + cols, inside).to(tl.float32)
-    t = 2 * tl.sigmoid(up / 2) - 1  # tanh(up / 4), in a form that cannot give inf / inf
+    x = up / 4
+    # This form of tanh(x) cannot give inf / inf, but it cancels near 0, where a series takes its place.
+    t = tl.where(tl.abs(x) < 0.05, x - x * x * x / 3, 2 * tl.sigmoid(2 * x) - 1)
     tl.store(y_ptr + rows * width + cols, gate * tl.sigmoid(beta * gate) * 4 * t, inside)
 
 

@@ -18,7 +18,8 @@ def load(ptr, strides, rows, cols, inside):
 @triton.jit
 def factors(gate, up, beta):
     """σ(beta · gate) and tanh(up / 4)."""
-    return tl.sigmoid(beta * gate), 2 * tl.sigmoid(up / 2) - 1
+    x = up / 4
+    return tl.sigmoid(beta * gate), tl.where(tl.abs(x) < 0.05, x - x * x * x / 3, 2 * tl.sigmoid(2 * x) - 1)
 
 
 @triton.jit

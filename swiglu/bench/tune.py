@@ -159,10 +159,10 @@ def fit(sweep: Sweep) -> costs.Table:
         for name, candidate in GEMMS[gemm].by_name().items():
             if rows := [row for row in sweep.measurements if row.gemm == gemm and name in row.times]:
                 cost = _fit_cost(candidate, rows, sweep.bytes_per_us)
-                table.fits[gemm][name] = Fit(cost, errors := {})
+                fitted = table.fits[gemm][name] = Fit(cost, {})
                 for row in rows:
                     modelled = costs.predict(cost, costs.work(candidate, row.problem), sweep.bytes_per_us)
-                    errors.setdefault(row.problem.widths, {})[row.m] = round(row.times[name] / modelled, 3)
+                    fitted.errors.setdefault(row.problem.widths, {})[row.m] = round(row.times[name] / modelled, 3)
     return table
 
 

@@ -8,9 +8,7 @@ Inside a Llama on an H100's host, that takes 3 µs where reading the signature i
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import repeat
-from math import gcd
-from operator import is_not, itemgetter
+from operator import itemgetter
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
@@ -36,14 +34,13 @@ P = TypeVar("P", bound=Plannable)
 
 
 class _Entry:
-    """A plan, and what recognises another call like this one without running any Python for each operand."""
+    """A plan, and what recognises another call like this one quickly."""
 
     def __init__(self, plan: Any, operands: Tensors, options: Hashable) -> None:
         self.plan, self.options = plan, options
         given = [i for i, t in enumerate(operands) if t is not None]
-        absent = [i for i, t in enumerate(operands) if t is None]
-        self.given, self.absent = _getter(given), _getter(absent) if absent else None
-        self.aligned = gcd(16, *map(_address, self.given(operands))) == 16
+        self.given, self.absent = _getter(given), [i for i, t in enumerate(operands) if t is None]
+        self.aligned = all(t.data_ptr() % 16 == 0 for t in self.given(operands))
         self.watch(operands)
 
     def watch(self, operands: Tensors) -> None:
@@ -58,7 +55,6 @@ def _getter(positions: list[int]) -> Callable[[Tensors], Any]:
 
 _entries: dict[Hashable, _Entry] = {}
 _last: dict[type, _Entry] = {}
-_address, _NONES = Tensor.data_ptr, repeat(None)
 
 
 def clear() -> None:
@@ -78,9 +74,13 @@ def repeated(op: type[P], operands: Tensors, options: Hashable, in_grad_mode: bo
     (guard, requires_grad), given = last.guarded, last.given(operands)
     if (in_grad_mode and requires_grad) or not guard(*given):
         return None
-    if last.absent and any(map(is_not, last.absent(operands), _NONES)):
-        return None
-    return last.plan if last.aligned and gcd(16, *map(_address, given)) == 16 else None
+    for position in last.absent:
+        if operands[position] is not None:
+            return None
+    for tensor in given:
+        if tensor.data_ptr() & 15:
+            return None
+    return last.plan if last.aligned else None
 
 
 def find(op: type[P], operands: Tensors, options: Hashable) -> P | None:

@@ -44,7 +44,7 @@ LIBDEVICE = Edit(
         "as tl\n",
         "as tl\nfrom triton.language.extra import libdevice\nfrom triton.language.extra.libdevice import exp\n",
     ),
-    *("2 * tl.sigmoid(up / 2) - 1", "libdevice.tanh(up / 4)", "* tl.sigmoid(beta * gate)", "/ (1 + exp(-beta * gate))"),
+    *("2 * tl.sigmoid(2 * x) - 1", "libdevice.tanh(up / 4)", "* tl.sigmoid(beta * gate)", "/ (1 + exp(-beta * gate))"),
 )
 GRID_SPEC = Edit("grid=(", "grid_spec=pl.GridSpec(grid=(", "(0, j)),", "(0, j))),")
 needs_jax = pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
