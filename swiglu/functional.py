@@ -50,7 +50,8 @@ def swiglu_packed(
         layout: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even indices. It has no default,
             because a wrong guess gives plausible garbage.
     """
-    check_layout(layout)
+    if layout not in LAYOUTS:
+        check_layout(layout)
     return route(Swiglu, elementwise.Operands(x), _options(activation, layout, backend))
 
 

@@ -36,7 +36,7 @@ class Down(Op[Operands, Options, Tensor]):
     name = "down"
 
     def __init__(self, t: Operands, o: Options) -> None:
-        self.new_out = Allocator(self.allocate(t, o))
+        self.new_out = Allocator(self.allocate(t, o)).new
 
     def run(self, t: Operands) -> Tensor:
         return gemm.linear(t.y, t.w_down, t.b_down, out=self.new_out(t.y))
@@ -122,8 +122,8 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
     name = "down_backward"
 
     def __init__(self, t: BackwardOperands, o: BackwardOptions) -> None:
-        self.new_dh = Allocator(t.h.new_empty(t.h.shape))
-        self.new_y = Allocator(_new_y(t.h, t.w_down)) if o.want_y else None
+        self.new_dh = Allocator(t.h.new_empty(t.h.shape)).new
+        self.new_y = Allocator(_new_y(t.h, t.w_down)).new if o.want_y else None
         self.gemm = plan_down_backward(self._kernel_operands(t), Options(o.activation, o.layout, o.backend))
 
     def run(self, t: BackwardOperands) -> list[Tensor]:

@@ -48,7 +48,7 @@ class Swiglu(Op[Operands, Options, Tensor]):
 
     def __init__(self, t: Operands, o: Options) -> None:
         y = self.allocate(t, o)
-        self.new_y, self.activate = Allocator(y), plan_activate(Activate(t.x, t.x_up, y), o)
+        self.new_y, self.activate = Allocator(y).new, plan_activate(Activate(t.x, t.x_up, y), o)
 
     def run(self, t: Operands) -> Tensor:
         y = self.new_y(t.x)
@@ -115,7 +115,9 @@ class SwigluBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
 
     def __init__(self, t: BackwardOperands, o: BackwardOptions) -> None:
         dx, dx_up = scatter(self.allocate(t, o), (o.want_x, o.want_up))
-        self.new_dx, self.new_dx_up = (None if gradient is None else Allocator(gradient) for gradient in (dx, dx_up))
+        self.new_dx, self.new_dx_up = (
+            None if gradient is None else Allocator(gradient).new for gradient in (dx, dx_up)
+        )
         options = Options(o.activation, o.layout, o.backend)
         self.activate_backward = plan_activate_backward(ActivateBackward(t.dy, t.x, t.x_up, dx, dx_up), options)
 

@@ -57,7 +57,7 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
 
     def __init__(self, t: Operands, o: Options) -> None:
         outputs = self.allocate(t, o)
-        self.new_outputs, self.contiguous = [Allocator(output) for output in outputs], t.x.is_contiguous()
+        self.new_outputs, self.contiguous = [Allocator(output).new for output in outputs], t.x.is_contiguous()
         self.gemm = plan_gate_up(self._kernel_operands(t, *outputs), o.common)
 
     def run(self, t: Operands) -> list[Tensor]:

@@ -71,7 +71,7 @@ class Mlp(Op[Operands, Options, Tensor]):
         self.fp8, self.contiguous = None if t.w_scale is None else InFP8(t, o), t.x.is_contiguous()
         if not self.fp8:
             y = t.x.new_empty((*t.x.shape[:-1], gate_up.width(t.w, o.layout)))
-            self.new_y, self.gate_up = Allocator(y), plan_gate_up(_gate_up_operands(t, rows(t.x), y), o)
+            self.new_y, self.gate_up = Allocator(y).new, plan_gate_up(_gate_up_operands(t, rows(t.x), y), o)
             self.down = gemm.plan_linear(t.w_down, t.b_down)
 
     def run(self, t: Operands) -> Tensor:
@@ -153,13 +153,13 @@ class InFP8:
     def __init__(self, t: Operands, o: Options) -> None:
         x, self.width = rows(t.x), gate_up.width(t.w, o.layout)
         y = x.new_empty((len(x), t.w_down.shape[1]), dtype=torch.bfloat16)
-        self.new_y, self.quantize_x = Allocator(y), PerToken(x, o.backend)
+        self.new_y, self.quantize_x = Allocator(y).new, PerToken(x, o.backend)
         x8 = self.quantize_x.allocate(x)
         operands = _gate_up_operands(t, x8.data, y[:, : self.width], x8.scale)
         self.gate_up = plan_gate_up(operands, o, Quantization(torch.bfloat16, saturate=False))
         # The 1 is made afresh in each call, since a tensor that was kept could lie in a CUDA graph's private pool.
         one = x.new_empty((), dtype=torch.float32) if len(x) <= gemm.FEW_TOKENS else None
-        self.new_one, self.quantize_y = None if one is None else Allocator(one), PerToken(y, o.backend, one)
+        self.new_one, self.quantize_y = None if one is None else Allocator(one).new, PerToken(y, o.backend, one)
         self.down = gemm.ScaledLinear(self.quantize_y.allocate(y).data, t.w_down, o.backend)
 
     def run(self, t: Operands) -> Tensor:

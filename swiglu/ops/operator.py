@@ -140,14 +140,14 @@ def needs_grad(tensors: Tensors) -> bool:
 
 
 class Allocator:
-    """Makes tensors like an example, without the dispatcher's share of the cost."""
+    """Makes tensors like an example, without the dispatcher's share of the cost. Plans keep its bound `new`."""
 
     def __init__(self, example: Tensor) -> None:
         self.shape, self.strides, self.dtype = tuple(example.shape), example.stride(), example.dtype
         self.gpu = example.get_device() if example.is_cuda else None
         self.contiguous = example.is_contiguous()
 
-    def __call__(self, beside: Tensor) -> Tensor:
+    def new(self, beside: Tensor) -> Tensor:
         if self.gpu is not None and self.gpu == current_device():
             return empty_on_current_device(self.shape, self.strides, self.dtype)
         if self.contiguous:

@@ -183,7 +183,7 @@ class PerToken:
 
     def __init__(self, x: Tensor, backend: str | None, unit_scale: Tensor | None = None) -> None:
         data, scale = x.new_empty(x.shape, dtype=E4M3), x.new_empty((len(x), 1), dtype=torch.float32)
-        self.new_data, self.new_scale = Allocator(data), Allocator(scale)
+        self.new_data, self.new_scale = Allocator(data).new, Allocator(scale).new
         self.quantize = _plan_rows(interface.QuantizeRows(x, None, data, scale, unit_scale), backend, finite_only=False)
 
     def allocate(self, beside: Tensor) -> FlexTensor:

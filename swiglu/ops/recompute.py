@@ -4,8 +4,8 @@ Forward works through chunks of tokens. Backward works through chunks of the int
 of each weight gradient are then one complete GEMM over all tokens, rounded once, and the only sum across chunks is the
 input's gradient, which is kept in float32.
 
-For that sum, each chunk's rows of the two weights are copied side by side, so that one GEMM adds to it and not two.
-On an H100 the copies cost less than they save. They are made once the chunk's y has been freed.
+Each chunk's rows of the two weights are copied side by side, so that one GEMM adds to that sum and not two. On an H100
+the copies cost less than they save: the step is 2 to 5% faster.
 """
 
 from collections.abc import Sequence
@@ -56,16 +56,23 @@ def _chunks(size: int, most: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
 
 
-def chunk_columns(tokens: int, hidden: int, width: int) -> int:
-    """How many columns backward can take at a time in a third of the working memory of an unfused MLP.
+class Chunking(NamedTuple):
+    columns: int
+    copy_late: bool  # The weights are copied only once y has been freed, and h takes two GEMMs.
+
+
+def chunking(tokens: int, hidden: int, width: int, has_bias: bool) -> Chunking:
+    """The fastest way for backward to stay within a third of the working memory of an unfused MLP.
 
     That one's peak holds gate, up, y and dy, less the gradients that are still to come. Ours holds the second half of
-    a float32 dx, and a chunk of h and of y or the weights. Both are counted in 16-bit elements. At few tokens the
-    weights' gradients outweigh either, and no chunk is thin enough, so the fastest is taken.
+    a float32 dx, and a chunk of h, of y and of the two weights. Both are counted in 16-bit elements. At few tokens the
+    weights' gradients outweigh either, and no chunk is thin enough, so the fastest of all is taken.
     """
-    budget = (4 * tokens * width - 2 * hidden * width - tokens * hidden) // 3
-    columns = (budget - tokens * hidden) // max(2 * tokens + max(tokens, 2 * hidden), 1)
-    return columns if MIN_COLUMNS <= columns < MAX_COLUMNS else MAX_COLUMNS
+    budget = (4 * tokens * width - 2 * hidden * width - tokens * hidden) // 3 - tokens * hidden
+    columns, copy_late = budget // max(3 * tokens + 2 * hidden, 1), False
+    if columns < MAX_COLUMNS and not has_bias:  # Writing to one half of h, cuBLAS would round before it adds a bias.
+        columns, copy_late = budget // max(2 * tokens + max(tokens, 2 * hidden), 1), True
+    return Chunking(min(columns, MAX_COLUMNS), copy_late) if columns >= MIN_COLUMNS else Chunking(MAX_COLUMNS, False)
 
 
 @register
@@ -144,7 +151,8 @@ class RecomputeBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
         self.options, (tokens, hidden), width = o, rows(t.x).shape, t.w_down.shape[1]
         self.chunks: list[tuple[slice, Launch[Any]]] = []
         d_out, stacked = gemm.matrix(t.d_out.contiguous()), Options(o.activation, "gate_up", o.backend)
-        for columns in _chunks(width, chunk_columns(tokens, hidden, width)):
+        most, self.copy_late = chunking(tokens, hidden, width, has_bias=bool(present(t.b, t.b_up)))
+        for columns in _chunks(width, most):
             operands = self._kernel_operands(d_out, t.w_down[:, columns])
             if isinstance(operands, Activate):
                 self.chunks.append((columns, elementwise.plan_activate(operands, stacked)))
@@ -168,8 +176,12 @@ class RecomputeBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
             weights = [w[columns] for w in present(views.w, views.w_up)]
             operands = self._kernel_operands(d_out, t.w_down[:, columns])
             halves = split(h := operands.gate, "gate_up")
-            for half, w, b in zip(halves, weights, (views.b, views.b_up), strict=True):
-                gemm.linear(x, w, None if b is None else b[columns], out=half)
+            if self.copy_late:
+                for half, w in zip(halves, weights, strict=True):
+                    gemm.linear(x, w, None, out=half)
+            else:
+                weights = [torch.cat(weights)]
+                gemm.linear(x, weights[0], _stacked(views.b, views.b_up, columns), out=h)
             activation(operands)
             if "w_down" in gradients and operands.y is not None:
                 torch.mm(d_out.T, operands.y, out=d.w_down[:, columns])
@@ -180,8 +192,8 @@ class RecomputeBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
                 if db is not None:
                     torch.sum(half, 0, out=db[columns])
             if "x" in o.wanted:
-                dx = gemm.add_dgrad_unrounded(dx, h, torch.cat(weights))
-            del h, halves, half  # They go before the next chunk's are made.
+                dx = gemm.add_dgrad_unrounded(dx, h, torch.cat(weights) if self.copy_late else weights[0])
+            del h, halves, half, weights  # They go before the next chunk's are made.
         if dx is not None:
             gradients["x"] = dx.to(x.dtype).view(t.x.shape)
         return [gradients[name] for name in o.wanted]
@@ -209,3 +221,9 @@ class RecomputeBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
 
 def _new_like(t: Tensor) -> Tensor:
     return t.new_empty(t.shape)
+
+
+def _stacked(b_gate: Tensor | None, b_up: Tensor | None, columns: slice) -> Tensor | None:
+    if not (given := present(b_gate, b_up)):
+        return None
+    return torch.cat([torch.zeros_like(given[0][columns]) if b is None else b[columns] for b in (b_gate, b_up)])

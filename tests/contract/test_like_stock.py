@@ -307,11 +307,20 @@ def test_which_gpus_can_write_a_bfloat16_gemms_accumulator(hip, capability, can,
 
 
 @pytest.mark.parametrize("shape", [(8192, 4096, 14336), (4096, 2048, 8192), (16384, 896, 4864), (6000, 2560, 9728)])
-def test_recomputes_chunks_fit_a_third_of_an_unfused_mlps_memory(shape):
-    tokens, hidden, width = shape
-    columns = max(c.stop - c.start for c in recompute._chunks(width, recompute.chunk_columns(*shape)))
-    ours = tokens * hidden + columns * (2 * tokens + max(tokens, 2 * hidden))
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_recomputes_chunks_fit_a_third_of_an_unfused_mlps_memory(shape, has_bias):
+    (tokens, hidden, width), (most, copy_late) = shape, recompute.chunking(*shape, has_bias)
+    columns = max(chunk.stop - chunk.start for chunk in recompute._chunks(width, most))
+    y_and_weights = max(tokens, 2 * hidden) if copy_late else tokens + 2 * hidden
+    ours = tokens * hidden + columns * (2 * tokens + y_and_weights)
     assert 3 * ours <= 4 * tokens * width - 2 * hidden * width - tokens * hidden
+
+
+@backends
+@ops("recompute")
+def test_recompute_with_a_late_copy_of_the_weights(backend, op, monkeypatch):
+    monkeypatch.setattr(recompute, "chunking", lambda *args, has_bias: recompute.Chunking(256, copy_late=True))
+    verify(op, op.inputs((73,), 592, 64, bias=False), backend=backend, floor=0)
 
 
 @pytest.mark.gpu

@@ -42,7 +42,7 @@ WRONG = [
     ("13.4", "cancels", Edit("(1 - t * t)", "4 * (1 - t * t)")),
     ("13.4", "another factor of gate", Edit("(dz * gate)", "dz")),
     ("13.4", "d_beta has shape", Edit(".sum(0)", "")),
-    ("13.5", "both twos", Edit("up / 2", "up / 4")),
+    ("13.5", "both twos", Edit("sigmoid(2 * x)", "sigmoid(x)")),
     ("13.5", "inf / inf", Edit("2 * tl.sigmoid(2 * x) - 1", "(tl.exp(up / 2) - 1) / (tl.exp(up / 2) + 1)")),
     ("13.5", "stride is ignored", Edit("rows * up_stride", "rows * width")),
     ("13.5", "it reads beta", Edit("beta_ptr + cols, cols < width", "beta_ptr + cols + 0 * rows, inside")),
