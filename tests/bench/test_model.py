@@ -2,9 +2,9 @@
 
 import pytest
 
-from swiglu import mlp
 from swiglu.bench.record import OURS, Case
 from swiglu.bench.suites import model
+from swiglu.ops.routing import route
 
 pytestmark = pytest.mark.usefixtures("pretend_gpu")
 pytest.importorskip("transformers")
@@ -26,5 +26,5 @@ def test_every_contender_passes_its_check_and_is_timed(tokens, count, variant, m
 @pytest.mark.parametrize("tokens", [45, 2])
 def test_a_wrong_mlp_fails_the_check(tokens, monkeypatch):
     monkeypatch.setattr(model, "CONTEXT", 32)
-    monkeypatch.setattr("swiglu.nn.mlp", lambda *args, **options: 0.6 * mlp(*args, **options))
+    monkeypatch.setattr("swiglu.nn.route", lambda *args: 0.6 * route(*args))
     assert all("relative error" in row.problems[OURS] for row in measure(tokens))
