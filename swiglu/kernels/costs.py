@@ -39,11 +39,8 @@ def gate_up_problem(operands: GateUp) -> Problem:
     x, y = operands.x, operands.y
     gemm = "gate_up"
     if operands.x_scale is not None:  # cuBLAS is much faster with per-tensor scales than with any others.
-        gemm = (
-            "gate_up_fp8_per_tensor"
-            if operands.w_scale is not None and operands.x_scale.numel() == 1
-            else "gate_up_fp8"
-        )
+        per_tensor = operands.w_scale is not None and operands.x_scale.numel() == 1
+        gemm = "gate_up_fp8_per_tensor" if per_tensor else "gate_up_fp8"
     return Problem(gemm, x.shape[:-1].numel(), 2 * y.shape[-1], x.shape[-1] * x.element_size(), sm_count(x.device))
 
 

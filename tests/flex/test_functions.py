@@ -246,6 +246,15 @@ def test_an_output_with_unmergeable_dimensions(backend, kind):
 
 
 @backends
+@pytest.mark.parametrize("dtype", [E4M3, torch.float16], ids=str)
+def test_an_output_whose_rows_end_between_aligned_addresses(backend, dtype):
+    call, buffer = Call("gate_up", (140,), 203, per_row=True, bias=True), tensor(7.0).repeat(140, 224).to(dtype)
+    result = call(expected_scale=0.05, out_dtype=dtype, out=buffer[:, :203], backend=backend)
+    assert_quantised(result, call.y(), call.error if backend else UNFUSED_ERROR)
+    assert (buffer[:, 203:].float() == 7).all()
+
+
+@backends
 @pytest.mark.parametrize("kind", ["swiglu", "gate_up"])
 def test_no_tokens(backend, kind):
     output, actual, checksum = Call(kind, (0,))(checksum=True, backend=backend)

@@ -62,13 +62,10 @@ def host(stream: Any, arguments: Arguments, numbers: Numbers, config: Config) ->
 def plan_gate_up(operands: GateUp, options: Options) -> Plan[GateUp]:
     t, problem, quantization = unpacked(operands, options.layout), costs.gate_up_problem(operands), options.quantization
     assert t.w_up is not None and options.activation is not None
-    odd_width = (
-        t.y.shape[-1] * t.y.element_size() % 16 != 0
-    )  # Only a lone 16-bit output, with padded rows, may have it.
-    if not matrices.can_implement(rows(t.x), (t.w_gate, t.w_up, rows(t.y))) or (
-        odd_width and (t.h_gate is not None or t.y.element_size() == 1)
-    ):
+    if not matrices.can_implement(rows(t.x), (t.w_gate, t.w_up, rows(t.y))):
         return matrices.CANNOT_IMPLEMENT
+    if t.y.shape[-1] * t.y.element_size() % 16 and (t.h_gate is not None or t.y.element_size() == 1):
+        return Refusal("its GEMM can end a row between 16-byte boundaries only in a lone 16-bit output")
     if not t.x.dtype == t.w_gate.dtype == t.w_up.dtype:
         return Refusal("its GEMM needs x and the weights in one dtype")
     if quantization and not quantization.saturate and t.y.element_size() == 1:
