@@ -180,7 +180,7 @@ EXERCISES: dict[str, Exercise] = {
     "10.1": Exercise("Write the layout", judge=partial(judge_layouts, WRITTEN)),
     "10.2": Exercise("The algebra by hand", judge=partial(judge_layouts, ALGEBRA)),
     "10.3": CuteKernel(
-        "Two vectors a thread",
+        "Two vectors per thread",
         swiglu,
         bfloat16(2, one_tile=TILE, four_tiles=(16, 256)),
         build=with_layout,
