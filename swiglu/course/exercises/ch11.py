@@ -371,7 +371,7 @@ EXERCISES: dict[str, Exercise] = {
         compiled=ThreeSteps(lambda: tuple(torch.empty(n, 3 * BK, dtype=BFLOAT16, device="meta") for n in (64, 128))),
     ),
     "11.3": Exercise("Two consumers, one tile", judge=judge_cooperative),
-    "11.4": Exercise("Any number of turns", judge=judge_ping_pong),
+    "11.4": Exercise("Ping-pong for any number of consumers", judge=judge_ping_pong),
     "11.5": Exercise("Runs of tiles", judge=judge_runs),
     "11.6": Exercise("The budget", judge=judge_budget),
 }
