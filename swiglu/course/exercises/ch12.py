@@ -202,7 +202,7 @@ EXERCISES: dict[str, Exercise] = {
         },
     ),
     "12.2": Maximum(
-        "A scale for each token",
+        "Per-token scales",
         per_token,
         {
             "tiny": tokens(3, 4),
@@ -292,7 +292,7 @@ EXERCISES: dict[str, Exercise] = {
         compiled=Compiled(full_experts, load_bits=128),
     ),
     "12.6": Kernel(
-        "The fused product, in FP8",
+        "The fused GEMM, in FP8",
         gate_up,
         {"tiny": operands(2, 16, 4), "ragged": operands(150, 208, 72), "one token": operands(1, 400, 136)},
         gate="x_scales",
