@@ -194,7 +194,7 @@ EXERCISES: dict[str, Exercise] = {
         },
     ),
     "02.2": Function(
-        "The floor of a fused product",
+        "The floor of a fused GEMM",
         gate_up_floor,
         {
             "few tokens": lambda: (64, 896, 4864),
