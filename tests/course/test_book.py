@@ -1,5 +1,6 @@
 """The chapters hold together as one book: what they point at is there, and the syllabus describes them."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -11,14 +12,29 @@ from swiglu.course import exercises
 CHAPTERS = Path(__file__).parents[2] / "chapters"
 NOTEBOOKS = {path.name[:2]: path for path in sorted(CHAPTERS.glob("*.ipynb"))}
 SYLLABUS = CHAPTERS / "README.md"
-PAGES = [SYLLABUS, *NOTEBOOKS.values(), *CHAPTERS.glob("xla/*.ipynb")]
+GLOSSARY, CHEAT_SHEET = CHAPTERS / "glossary.md", CHAPTERS / "cheat-sheet.md"
+PAGES = [SYLLABUS, GLOSSARY, CHEAT_SHEET, *NOTEBOOKS.values(), *CHAPTERS.glob("xla/*.ipynb")]
 each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
 each_chapter = pytest.mark.parametrize("number", NOTEBOOKS)
+each_reworded_chapter = pytest.mark.parametrize("number", [number for number in NOTEBOOKS if number <= "07"])
+
+# The field's word, and a pattern for what it replaces. A product of two numbers and a data race keep their names.
+RETIRED = {
+    "GEMM": r"\b(matrix|fused|wide|plain|large|down|FP8|six|nine|eleven) products?\b|\bthe products\b",
+    "backend": r"\bback ends?\b",
+    "SM": r"(?<!streaming )\bmultiprocessors?\b",
+    "benchmark": r"\b(first|last|final|one|across) races?\b|\bruns the race\b",
+    "rasterisation, GROUP_M": r"\bbands?\b",
+    "upcast, downcast": r"\b(widen|narrow)(s|ed|ing)\b|\bwiden\b",
+    "int64 offsets": r"\b64-bit offsets\b",
+    "prefill": r"\breading a prompt\b",
+    "per": r"\b(bytes|FLOPs) an? (element|byte|second)\b",
+}
 
 
 def prose(path):
     """The Markdown cells, and the sentences that `say` writes."""
-    if path == SYLLABUS:
+    if path.suffix == ".md":
         return path.read_text(encoding="utf-8")
     cells = nbformat.read(path, 4).cells
     return "\n".join(cell.source for cell in cells if cell.cell_type == "markdown" or "say(" in cell.source)
@@ -61,3 +77,32 @@ def test_it_agrees_with_the_syllabus_and_leads_on(number):
     assert set(re.findall(r"\d\d", needs)) <= set(re.findall(r"\((\d\d)_", sentence)), sentence
     if following := NOTEBOOKS.get(f"{int(number) + 1:02}"):
         assert f"({following.name})" in text.split("## What to read next")[1]
+
+
+def sentences(path):
+    """What the reader reads as English: the prose, less code, labels in backticks and the fields of f-strings."""
+    texts = []
+    for cell in nbformat.read(path, 4).cells:
+        if cell.cell_type == "markdown":
+            texts.append(cell.source)
+        elif "say(" in cell.source:
+            calls = [node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Call)]
+            said = [node for call in calls if ast.unparse(call.func) == "say" for node in ast.walk(call)]
+            parts = [part for node in said if isinstance(node, ast.JoinedStr) for part in node.values]
+            texts.append("".join(part.value if isinstance(part, ast.Constant) else "0" for part in parts))
+    return " ".join(re.sub(r"```.*?```|`[^`]*`", "code", "\n".join(texts), flags=re.DOTALL).split())
+
+
+@each_reworded_chapter
+def test_it_uses_the_fields_words(number):
+    text = sentences(NOTEBOOKS[number])
+    for word, old in RETIRED.items():
+        found = re.search(old, text, re.IGNORECASE)
+        assert not found, f"say {word} in: {text[max(0, found.start() - 40) : found.end() + 40]}"
+
+
+@each_reworded_chapter
+def test_it_ends_with_interview_questions_whose_answers_are_folded(number):
+    before, _ = prose(NOTEBOOKS[number]).split("## What to read next")
+    _, questions = before.split("## Interview questions")
+    assert questions.count("<details><summary>") == questions.count("</details>") >= 3
