@@ -34,9 +34,10 @@ def swiglu(gate: Tensor, up: Tensor, *, activation: str | Activation = "silu", b
     """act(gate) · up, element by element, computed in float32 and rounded once.
 
     Args:
-        gate, up: Tensors of one shape, dtype and device, with any strides.
+        gate: What the activation is applied to, with any shape and strides.
+        up: What multiplies the result. It has the gate's shape, dtype and device, and any strides.
         activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
-        backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that suits the tensors.
+        backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
     return route(Swiglu, elementwise.Operands(gate, up), _options(activation, None, backend))
 
@@ -47,8 +48,11 @@ def swiglu_packed(
     """`swiglu` of the gate and up that share the last dimension of `x`: [..., 2n] to [..., n].
 
     Args:
-        layout: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even indices. It has no default,
-            because a wrong guess gives plausible garbage.
+        x: Gate and up, [..., 2n], with any strides.
+        layout: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even indices. It has no default, because a
+            wrong guess gives plausible garbage.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
     if layout not in LAYOUTS:
         check_layout(layout)
@@ -67,7 +71,16 @@ def gate_up(
 ) -> Tensor:
     """`swiglu(linear(x, w_gate, b_gate), linear(x, w_up, b_up))`, with the activation in the GEMM's epilogue.
 
-    `x` is [..., in] and the weights are [out, in], as in `nn.Linear`. They are read where they lie.
+    The result is [..., out]. The weights are read where they lie.
+
+    Args:
+        x: The input, [..., in]. All the tensors have one dtype and device.
+        w_gate: The gate's weight, [out, in], as in `nn.Linear`.
+        w_up: Up's weight, of the same shape.
+        b_gate: The gate's bias, [out], or None.
+        b_up: Up's bias, [out], or None.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
     operands = gate_up_op.Operands(x, w_gate, w_up, b_gate, b_up)
     return route(GateUp, operands, gate_up_op.Options(resolve(activation), None, backend))
@@ -82,7 +95,17 @@ def gate_up_packed(
     activation: str | Activation = "silu",
     backend: str | None = None,
 ) -> Tensor:
-    """`gate_up` for one weight [2·out, in] and bias [2·out], packed along their first dimension."""
+    """`gate_up` for one weight [2·out, in] and bias [2·out], packed along their first dimension.
+
+    Args:
+        x: The input, [..., in]. All the tensors have one dtype and device.
+        w: The weights of gate and up, [2·out, in].
+        b: Their biases, [2·out], or None.
+        layout: The order of the rows of `w` and `b`: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even
+            indices.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
+    """
     check_layout(layout)
     return route(GateUp, gate_up_op.Operands(x, w, b=b), gate_up_op.Options(resolve(activation), layout, backend))
 
@@ -103,7 +126,16 @@ def mlp(
     """`linear(gate_up(x, ...), w_down, b_down)`, saving for backward only `x` and the two pre-activations.
 
     Args:
+        x: The input, [..., hidden]. All the tensors have one dtype and device.
+        w_gate: The gate's weight, [width, hidden], as in `nn.Linear`.
+        w_up: Up's weight, of the same shape.
+        w_down: The down projection's weight, [out, width]. In most models, out is hidden.
+        b_gate: The gate's bias, [width], or None.
+        b_up: Up's bias, [width], or None.
+        b_down: The down projection's bias, [out], or None.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
         recompute: Save only `x`, and work in chunks. The step does eleven GEMMs' work in place of nine.
+        backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
     operands = mlp_op.Operands(x, w_gate, w_up, b_gate, b_up, w_down, b_down)
     return _mlp(operands, _options(activation, None, backend), recompute)
@@ -121,7 +153,20 @@ def mlp_packed(
     recompute: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """`mlp` for one gate-up weight and bias, packed as for `gate_up_packed`."""
+    """`mlp` for one gate-up weight and bias, packed as for `gate_up_packed`.
+
+    Args:
+        x: The input, [..., hidden]. All the tensors have one dtype and device.
+        w: The weights of gate and up, [2·width, hidden].
+        w_down: The down projection's weight, [out, width]. In most models, out is hidden.
+        b: The biases of gate and up, [2·width], or None.
+        b_down: The down projection's bias, [out], or None.
+        layout: The order of the rows of `w` and `b`: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even
+            indices.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        recompute: Save only `x`, and work in chunks. The step does eleven GEMMs' work in place of nine.
+        backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
+    """
     check_layout(layout)
     operands = mlp_op.Operands(x, w, None, b, None, w_down, b_down)
     return _mlp(operands, _options(activation, layout, backend), recompute)

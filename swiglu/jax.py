@@ -27,7 +27,14 @@ DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 def swiglu(gate: Array, up: Array, *, activation: str | Activation = "silu", backend: str | None = None) -> Array:
-    """Returns act(gate) · up, elementwise, computed in float32 and rounded once."""
+    """Returns act(gate) · up, elementwise, computed in float32 and rounded once.
+
+    Args:
+        gate: What the activation is applied to, of any shape.
+        up: What multiplies the result. It has the gate's shape and dtype.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        backend: `"pallas"`, `"xla"` for plain JAX, or None for the kernel where there is one.
+    """
     _check(backend, gate=gate, up=up)
     _check_shape("up", up, "gate", gate, gate.shape)
     return _run((gate, up), None, resolve(activation), backend)
@@ -36,7 +43,14 @@ def swiglu(gate: Array, up: Array, *, activation: str | Activation = "silu", bac
 def swiglu_packed(
     x: Array, *, layout: Layout, activation: str | Activation = "silu", backend: str | None = None
 ) -> Array:
-    """Returns `swiglu` of the gate and up that share the last dimension of `x`: [..., 2n] to [..., n]."""
+    """Returns `swiglu` of the gate and up that share the last dimension of `x`: [..., 2n] to [..., n].
+
+    Args:
+        x: Gate and up, [..., 2n].
+        layout: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even indices.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        backend: `"pallas"`, `"xla"` for plain JAX, or None for the kernel where there is one.
+    """
     _check(backend, x=x)
     _check_packed("x", x, -1, layout)
     return _run((x, None), layout, resolve(activation), backend)
@@ -52,7 +66,17 @@ def gate_up(
     activation: str | Activation = "silu",
     backend: str | None = None,
 ) -> Array:
-    """Returns `swiglu(x @ w_gate.T + b_gate, x @ w_up.T + b_up)`. Weights are [out, in], the transpose of Flax's."""
+    """Returns `swiglu(x @ w_gate.T + b_gate, x @ w_up.T + b_up)`. Weights are [out, in], the transpose of Flax's.
+
+    Args:
+        x: The input, [..., in]. All the arrays have one dtype.
+        w_gate: The gate's weight, [out, in].
+        w_up: Up's weight, of the same shape.
+        b_gate: The gate's bias, [out], or None.
+        b_up: Up's bias, [out], or None.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        backend: `"pallas"`, `"xla"` for plain JAX, or None for the kernel where there is one.
+    """
     _check(backend, x=x, w_gate=w_gate, w_up=w_up, b_gate=b_gate, b_up=b_up)
     _check_linear(x, "w_gate", w_gate, b_gate=b_gate, b_up=b_up)
     _check_shape("w_up", w_up, "w_gate", w_gate, w_gate.shape)
@@ -68,7 +92,17 @@ def gate_up_packed(
     activation: str | Activation = "silu",
     backend: str | None = None,
 ) -> Array:
-    """Returns `gate_up` for one weight [2·out, in] and bias [2·out], packed along their first dimension."""
+    """Returns `gate_up` for one weight [2·out, in] and bias [2·out], packed along their first dimension.
+
+    Args:
+        x: The input, [..., in]. All the arrays have one dtype.
+        w: The weights of gate and up, [2·out, in].
+        b: Their biases, [2·out], or None.
+        layout: The order of the rows of `w` and `b`: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even
+            indices.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        backend: `"pallas"`, `"xla"` for plain JAX, or None for the kernel where there is one.
+    """
     _check(backend, x=x, w=w, b=b)
     _check_linear(x, "w", w, b=b)
     _check_packed("w", w, 0, layout)

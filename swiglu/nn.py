@@ -30,7 +30,11 @@ class GatedMLP(nn.Module):
         hidden_size: The width of the input and the output.
         intermediate_size: The width of gate and up.
         bias: Whether the three projections have biases.
-        activation, recompute, backend: As for `swiglu.mlp`.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        recompute: Save only the input for backward, as `swiglu.mlp` does with this option.
+        backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
+        device: Where the parameters are made, as for `nn.Linear`.
+        dtype: The parameters' dtype. None is torch's default.
     """
 
     def __init__(

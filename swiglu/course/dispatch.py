@@ -19,6 +19,11 @@ def trace(function: Callable, /, *args: Any, **kwargs: Any) -> Trace:
 
     Raises `OutOfBounds` before an access outside a tensor happens. On a GPU the call gets CPU copies of the tensors.
     A `@cute.jit` function is compiled, and its PTX is simulated.
+
+    Args:
+        function: A function that launches Triton kernels or calls torch, or a `@cute.jit` function.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
     """
     if mode.is_cute(function):
         from swiglu.course.cute import tracer as cute_tracer
@@ -33,6 +38,13 @@ def compile_reports(function: Any, /, *args: Any, gpu: str = "H100", **kwargs: A
 
     No kernel runs, so the tensors may be on the "meta" device. `function` may also be a kernel itself, or a
     `@cute.jit` function that launches one CuTe kernel.
+
+    Args:
+        function: A launcher, a Triton kernel or a `@cute.jit` function.
+        *args: Its positional arguments.
+        gpu: The GPU to compile for, which need not be present: `"A100"`, `"H100"`, `"H200"`, `"B200"`, `"L4"`, `"RTX
+            3090"` or `"RTX 4090"`.
+        **kwargs: The function's keyword arguments.
     """
     if gpu not in GPUS:
         raise ValueError(f"unknown GPU {gpu!r}: expected one of {', '.join(GPUS)}")
@@ -46,7 +58,15 @@ def compile_reports(function: Any, /, *args: Any, gpu: str = "H100", **kwargs: A
 
 
 def compile_report(function: Any, /, *args: Any, gpu: str = "H100", **kwargs: Any) -> CompileReport:
-    """`compile_reports` for a function that launches one kernel."""
+    """`compile_reports` for a function that launches one kernel.
+
+    Args:
+        function: A launcher, a Triton kernel or a `@cute.jit` function.
+        *args: Its positional arguments.
+        gpu: The GPU to compile for, which need not be present: `"A100"`, `"H100"`, `"H200"`, `"B200"`, `"L4"`, `"RTX
+            3090"` or `"RTX 4090"`.
+        **kwargs: The function's keyword arguments.
+    """
     reports = compile_reports(function, *args, gpu=gpu, **kwargs)
     if not reports:
         raise ValueError(

@@ -22,7 +22,12 @@ class Activations(NamedTuple):
 
 
 def activations(layer: str = "ordinary", device: torch.device | str = "cpu") -> Activations:
-    """48 tokens of SmolLM2-135M-Instruct (576 → 1536), from an `"ordinary"` layer or from one with `"outliers"`."""
+    """48 tokens of SmolLM2-135M-Instruct (576 → 1536), from an `"ordinary"` layer or from one with `"outliers"`.
+
+    Args:
+        layer: `"ordinary"` or `"outliers"`.
+        device: Where to put the tensors, `x`, `gate`, `up` and `dy`, which are bfloat16.
+    """
     from safetensors.torch import load
 
     if layer not in LAYERS:

@@ -19,7 +19,9 @@ def setup(*, fp8: bool = False) -> torch.device:
     """Run kernels on the GPU if there is one, and in Triton's interpreter if not. Returns the device for tensors.
 
     Call it before anything imports Triton. With `TRITON_INTERPRET=1` set, it chooses the interpreter even on a GPU.
-    With `fp8`, it also does so on a GPU that has no FP8.
+
+    Args:
+        fp8: Also choose the interpreter on a GPU that has no FP8.
     """
     if not has_triton():
         print(NO_TRITON)

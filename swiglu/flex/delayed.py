@@ -20,6 +20,7 @@ class DelayedScale(FixedDtypes):
     Args:
         history: How many steps to remember. The prediction is the largest of them.
         margin: A factor on top. Values that grow by less than this are not clipped; 2 costs one binade of range.
+        device: Where the history is kept, which must be where the scales are.
     """
 
     history: Tensor  # The newest is first. It is zero where there has been no step yet.
@@ -41,7 +42,11 @@ class DelayedScale(FixedDtypes):
         return F.threshold(self.history.amax() * self.margin, 0, 1)
 
     def update(self, actual_scale: Tensor) -> None:
-        """Remember a step, unless it says nothing of the next: it held a NaN or an inf, or only zeros."""
+        """Remember a step, unless it says nothing of the next: it held a NaN or an inf, or only zeros.
+
+        Args:
+            actual_scale: The step's `FlexResult.actual_scale`, a float32 scalar on the history's device.
+        """
         check_scale("actual_scale", actual_scale, self.history, per_row=False)
         actual = actual_scale.detach().reshape(1)
         usable = actual.clamp(2 * TINY, torch.finfo(torch.float32).max) == actual

@@ -28,8 +28,12 @@ def quantize(
     """`x / scale`, rounded to nearest even into `dtype`. Values too large for it saturate, and NaN stays NaN.
 
     Args:
-        scale: None measures the scale that just fits the finite values.
+        x: A tensor that is not yet quantised, of any shape.
+        dtype: float8_e4m3fn, float8_e5m2 or float16; or bfloat16, which needs a given scale.
+        scale: A positive number, or a float32 tensor on the device of `x`. None measures the scale that just fits the
+            finite values.
         per_row: One scale for each row, of shape `[..., 1]`.
+        backend: The backend whose kernels run, or None to have it chosen.
     """
     checks.tensor("x", x, checks.UNQUANTISED)
     checks.flag("per_row", per_row)
@@ -70,11 +74,16 @@ def swiglu(
     """`swiglu_packed` of the real values of `x`, divided by a scale and rounded once into `out_dtype`.
 
     Args:
+        x: Gate and up, [..., 2n]. A plain tensor has scale 1.
+        layout: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even indices.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
         out_dtype: float8_e4m3fn, float8_e5m2 or float16; or bfloat16, whose scale is 1 unless one is given.
         expected_scale: Given, the call is a single pass. None measures it first, so that nothing is clipped.
         saturate: Clamp to the largest finite value. Otherwise an overflow is ±inf, or NaN in e4m3fn.
         n_tokens: The number of live rows, as an integer on the device. Later rows are neither read nor counted.
+        checksum: Also return the wrapping int32 sum of the live output's bit patterns.
         out: Where to write. Its rows past `n_tokens` are untouched; in a fresh output they are zero.
+        backend: The backend whose kernels run, or None to have it chosen.
     """
     x, x_scale = _data_and_scale("x", x, (*FP8, *checks.UNQUANTISED))
     options = _options(activation, layout, backend, out_dtype, saturate, checksum, out)
@@ -103,8 +112,21 @@ def gate_up(
 ) -> FlexResult:
     """`gate_up_packed` on FP8 tensor cores, with the output options of `flex.swiglu`.
 
-    `x` and `w` are FP8, each with a per-tensor scale or one for each row. The bias `b` is a plain tensor. With an
-    expected scale the fused kernel writes only the output. Without one, y is written in bfloat16 and then quantised.
+    Args:
+        x: The input, [..., in], in FP8, with a per-tensor or a per-token scale. A plain tensor has scale 1.
+        w: The weights of gate and up, [2·out, in], in FP8, with a per-tensor or a per-channel scale.
+        b: Their biases, [2·out], as a plain tensor, or None.
+        layout: The order of the rows of `w` and `b`: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even
+            indices.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        out_dtype: float8_e4m3fn, float8_e5m2 or float16; or bfloat16, whose scale is 1 unless one is given.
+        expected_scale: Given, the fused kernel writes only the output. With None, y is written in bfloat16 and then
+            quantised, so that nothing is clipped.
+        saturate: Clamp to the largest finite value. Otherwise an overflow is ±inf, or NaN in e4m3fn.
+        n_tokens: The number of live rows, as an integer on the device. Later rows are not counted.
+        checksum: Also return the wrapping int32 sum of the live output's bit patterns.
+        out: Where to write. Its rows past `n_tokens` are untouched; in a fresh output they are zero.
+        backend: The backend whose kernels run, or None to have it chosen.
     """
     (x, x_scale), (w, w_scale) = _data_and_scale("x", x, FP8), _data_and_scale("w", w, FP8)
     options = _options(activation, layout, backend, out_dtype, saturate, checksum, out)

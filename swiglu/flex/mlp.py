@@ -27,11 +27,16 @@ class FlexMLP(FixedDtypes):
     By default each token's scales are measured, so nothing is clipped, and no token can change another's result.
 
     Args:
-        hidden_size: A multiple of 16.
-        intermediate_size: It is padded with zeros to a multiple of 16.
-        output_size: A multiple of 16. By default it is `hidden_size`.
-        delayed: Predict one scale for all of y from earlier calls, which saves y's trip through memory in bfloat16.
-            It clips when y outgrows the prediction. Calls of up to 256 tokens are measured all the same.
+        hidden_size: The width of the input, a multiple of 16.
+        intermediate_size: The width of gate and up. It is padded with zeros to a multiple of 16.
+        bias: Whether the projections have biases, which are kept in float32.
+        output_size: The width of the output, a multiple of 16. By default it is `hidden_size`.
+        activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        delayed: Predict one scale for all of y from earlier calls, which saves y's trip through memory in bfloat16. It
+            clips when y outgrows the prediction. Calls of up to 256 tokens are measured all the same. Pass a
+            `DelayedScale` to choose the history and the margin.
+        backend: The backend whose kernels run, or None to have it chosen.
+        device: Where the weights are made. They are zero until a state dict is loaded.
     """
 
     gate_up_weight: Tensor
@@ -88,6 +93,12 @@ class FlexMLP(FixedDtypes):
         """The FP8 form of a `GatedMLP`, or of an MLP like Llama's or Phi-3's, which is left as it is.
 
         Raises ValueError unless it computes a gated MLP of plain `nn.Linear` layers, with `activation` if given.
+
+        Args:
+            mlp: The module to copy. The copy has its sizes, device and training mode.
+            activation: The activation that `mlp` must have. None takes the one that it is found to have.
+            delayed: Whether to use delayed scaling, or the `DelayedScale` to use, as for `FlexMLP`.
+            backend: The backend whose kernels run, or None to have it chosen.
         """
         found = recognise(mlp, activation)
         (width, hidden), biases = found.w_gate.shape, (found.b_gate, found.b_up, found.b_down)

@@ -8,7 +8,8 @@ from swiglu.formats import FlexTensor
 
 
 class FlexResult(NamedTuple):
-    """
+    """What `flex.swiglu` and `flex.gate_up` return.
+
     Attributes:
         output: Its scale is the expected scale that was used.
         actual_scale: amax / MAX + 1e-30, the scale that would just have fitted; +inf if y held a NaN or an inf.

@@ -16,7 +16,15 @@ H100: Roof = ("H100 SXM data sheet, bfloat16", 3.35, 989)
 def ladder(
     values: Mapping[str, float], *, source: str, unit: str = "µs", highlight: Sequence[str] = (), title: str = ""
 ) -> None:
-    """One bar for each version, in order from the top."""
+    """One bar for each version, in order from the top.
+
+    Args:
+        values: {version: value}, in the order of the bars.
+        source: Where the numbers come from, for the caption.
+        unit: The label of the horizontal axis.
+        highlight: The versions to draw in colour. By default all are.
+        title: The chart's title.
+    """
     axes = _open(title, source, height=1.1 + 0.34 * len(values))
     draw_bars(axes, values, highlight or list(values))
     axes.set_xlabel(unit)
@@ -25,7 +33,16 @@ def ladder(
 def sweep(
     lines: Mapping[str, Mapping[float, float]], *, x: str, y: str, source: str, title: str = "", log_y: bool = True
 ) -> None:
-    """One line for each contender, through its {x: y} points."""
+    """One line for each contender, through its {x: y} points.
+
+    Args:
+        lines: {contender: {x: y}}.
+        x: The label of the horizontal axis, which is logarithmic.
+        y: The label of the vertical axis.
+        source: Where the numbers come from, for the caption.
+        title: The chart's title.
+        log_y: Make the vertical axis logarithmic too. Otherwise it starts at zero.
+    """
     axes = _open(title, source)
     for index, (name, points) in enumerate(lines.items()):
         xs = sorted(points)
@@ -45,7 +62,14 @@ def sweep(
 def roofline(
     points: Mapping[str, Sequence[tuple[float, float]]], *, source: str, roof: Roof = H100, title: str = ""
 ) -> None:
-    """Each contender's (FLOP a byte, TFLOP/s) points, under the limits of memory and of arithmetic."""
+    """Each contender's (FLOP a byte, TFLOP/s) points, under the limits of memory and of arithmetic.
+
+    Args:
+        points: {contender: [(arithmetic intensity, TFLOP/s), ...]}.
+        source: Where the numbers come from, for the caption.
+        roof: A GPU's name, its memory bandwidth in TB/s and its peak in TFLOP/s.
+        title: The chart's title.
+    """
     axes = _open(title, source)
     name, bandwidth, peak = roof
     ridge = peak / bandwidth
@@ -62,7 +86,11 @@ def roofline(
 
 
 def modelled(how: str) -> None:
-    """Say under the current figure that it is modelled, and how."""
+    """Say under the current figure that it is modelled, and how.
+
+    Args:
+        how: The model, in a few words, which follow "Modelled:" in the caption.
+    """
     caption(f"Modelled: {how}")
 
 

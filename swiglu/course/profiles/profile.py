@@ -39,6 +39,7 @@ def profile(
     Args:
         name: The record is `records/NAME.json`.
         build: Returns {name: function of no arguments}. The others must agree with the first.
+        shapes: The keyword arguments of `build`, as one dict for each shape.
         tiny: A shape that a CPU can manage, for the dry run. With None, the dry run builds nothing.
         sources: Code that the result depends on, beyond the notebook's functions and kernels that `build` names.
             `swiglu.bench.fingerprint.KERNELS` stands for the package's kernels.
@@ -83,10 +84,16 @@ def observe(
     able: bool = True,
     compiler: str = "Triton",
 ) -> "Observation":
-    """Keep whatever JSON-able value `function(**shape, device="cuda")` returns. A dry run needs `tiny`.
+    """Keep whatever JSON-able value `function(**shape, device="cuda")` returns.
 
-    With `able` false the record is shown even on a GPU: that is for code that only some GPUs can run. `compiler`
-    is as for `profile`.
+    Args:
+        name: The record is `records/NAME.json`.
+        function: Makes the measurement.
+        shape: Its keyword arguments on a GPU.
+        tiny: Its keyword arguments for the dry run, on a CPU. With None, the dry run does not call it.
+        sources: Code that the value depends on, as for `profile`.
+        able: False where this machine's GPU cannot run the function, so that the record is shown.
+        compiler: Whose version a record's caption gives: "Triton" or "CuTe DSL".
     """
 
     def measure() -> Any:
@@ -100,7 +107,11 @@ def observe(
 
 
 def say(text: Callable[[], str]) -> None:
-    """Show Markdown that quotes records. It is a function, so that a missing record gives a note and no error."""
+    """Show Markdown that quotes records. It is a function, so that a missing record gives a note and no error.
+
+    Args:
+        text: A function of no arguments that returns the Markdown.
+    """
     with _or_note():
         _display(inspect.cleandoc(text()))
 

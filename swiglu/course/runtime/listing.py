@@ -36,5 +36,9 @@ def unwrap(value: Any) -> Any:
 
 
 def source(*objects: Any) -> Listing:
-    """The source of kernels, functions, classes or modules, read from where they are defined."""
+    """The source of kernels, functions, classes or modules, read from where they are defined.
+
+    Args:
+        *objects: What to show, in order.
+    """
     return Listing("\n\n\n".join(textwrap.dedent(inspect.getsource(unwrap(value))).rstrip() for value in objects))

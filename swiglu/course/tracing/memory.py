@@ -60,6 +60,10 @@ def ledger(function: Callable[..., Tensor], /, *args: Any) -> Ledger:
 
     The tensors must be on the "meta" device. Gradients are taken for those in `args` that require them, and for a
     module's parameters. A custom op is one entry: what it allocates and frees inside is not seen.
+
+    Args:
+        function: A function or a module that returns a tensor.
+        *args: Its positional arguments.
     """
     for _, tensor in named_tensors(_inputs(function, args)):
         if not tensor.is_meta:
