@@ -2,15 +2,20 @@
 
 import re
 import shutil
-from importlib import metadata
+import sys
 from pathlib import Path
+from typing import Any
 
 from docutils import nodes
 from docutils.utils.math.latex2mathml import tex2mathml
 from sphinx.application import Sphinx
 from sphinx.writers.html5 import HTML5Translator
 
+import swiglu
+
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "docs"))
+
 PAGES = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/*.rst", "chapters/*.ipynb", "chapters/*/*.ipynb"]
 PAGES += ["chapters/*.md", "chapters/*/*.md"]
 
@@ -23,7 +28,7 @@ CONTENTS = """
 Syllabus <chapters/README>
 chapters/0[1-8]*
 chapters/xla/*
-chapters/[0-9]*
+chapters/*
 chapters/data/README
 ```
 ```{toctree}
@@ -49,12 +54,13 @@ def linked_code() -> set[str]:
 
 
 project = html_title = "swiglu"
-release = metadata.version(project)
+release = swiglu.__version__
 root_doc = "README"
 include_patterns = [*PAGES, *linked_code()]
 exclude_patterns = [".*", "build", "**/.ipynb_checkpoints"]
 source_suffix = {".rst": "restructuredtext", ".py": "myst-nb"}
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
+extensions += ["swiglu_site.chapters", "swiglu_site.downloads", "swiglu_site.figures"]
 smartquotes_action = "D"  # dashes only
 
 myst_enable_extensions = ["dollarmath"]
@@ -65,7 +71,7 @@ nb_render_markdown_format = "myst"
 
 default_role = "code"
 autodoc_member_order = "bysource"
-autodoc_preserve_defaults = True
+autodoc_preserve_defaults = False  # True garbles a signature whose source has a character such as "µ"
 autodoc_inherit_docstrings = False
 napoleon_use_ivar = True
 python_maximum_signature_line_length = 90
@@ -92,6 +98,12 @@ def mathml(writer: HTML5Translator, node: nodes.Element) -> None:
     raise nodes.SkipNode
 
 
+def mend_callables(app: Sphinx, *described: Any) -> tuple[str, str] | None:
+    """Autodoc writes `Callable[..., T]` as `Callable[[...], T]`."""
+    signature, returned = (text and text.replace("Callable[[...],", "Callable[...,") for text in described[-2:])
+    return (signature, returned) if signature else None
+
+
 def add_index(app: Sphinx, error: Exception | None) -> None:
     if not error:
         shutil.copy(app.outdir / f"{root_doc}.html", app.outdir / "index.html")
@@ -99,5 +111,6 @@ def add_index(app: Sphinx, error: Exception | None) -> None:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", read)
+    app.connect("autodoc-process-signature", mend_callables)
     app.connect("build-finished", add_index)
     app.add_html_math_renderer("mathml", (mathml, None), (mathml, None))
