@@ -14,7 +14,7 @@ def visit_image(writer: HTML5Translator, node: nodes.image) -> None:
     if isinstance(node.parent, nodes.reference):
         return
     in_page = "".join(writer.body[start:]).strip()
-    full_size = writer.emptytag({}, "img", "", src=node["uri"], alt="")  # type: ignore[arg-type]
+    full_size = writer.emptytag({}, "img", "", src=node["uri"], alt="")
     id = f"full-size-{start}"
     writer.body[start:] = [
         f'<button class="figure" popovertarget="{id}" title="Open at full size">{in_page}</button>',
