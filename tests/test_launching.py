@@ -49,6 +49,13 @@ def test_nor_does_the_unfused_route_or_the_backward():
         mlp.Operands(x, x, x, None, None, x, None, w_down_scale=x).for_training()
 
 
+@pytest.mark.parametrize(("width", "quantised", "may"), [(203, True, False), (203, False, True), (208, True, True)])
+def test_tma_writes_past_a_row_only_into_the_ops_own_padding(width, quantised, may):
+    y = torch.empty(4, 224, dtype=torch.float16)[:, :width]
+    options = Options(Activation(), None, interface.Quantization(y.dtype) if quantised else None)
+    assert interface.tma_can_store(interface.GateUp(y, y, y, None, None, y), options) == may
+
+
 def test_backends_are_asked_once_for_each_signature(monkeypatch):
     asked, offer = [], backends.offer
     monkeypatch.setattr(backends, "offer", lambda *args: asked.append(args) or offer(*args))

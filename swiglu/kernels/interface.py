@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from swiglu.activation import Activation
+from swiglu.layout import addressable, rows
 from swiglu.operands import Axes, given_besides
 
 
@@ -123,6 +124,16 @@ class Options(NamedTuple):
     layout: str | None
     quantization: Quantization | None = None
     only_if_faster: bool = False  # A fused GEMM is to refuse a shape at which cuBLAS and an elementwise kernel win.
+
+
+def tma_can_store(operands: GateUp, options: Options) -> bool:
+    """Whether TMA may write the outputs. It clips a row only at a 16-byte boundary, and so writes past an odd width.
+
+    What follows a row of a plain y is the op's own padding. A quantised y may be a slice of the caller's buffer.
+    """
+    y = rows(operands.y)
+    ends_aligned = y.shape[1] * y.element_size() % 16 == 0
+    return addressable(y) and (ends_aligned or (options.quantization is None and operands.h_gate is None))
 
 
 class Refusal(NamedTuple):

@@ -165,10 +165,10 @@ class InFP8:
     def run(self, t: Operands) -> Tensor:
         assert t.w_down_scale is not None
         x8, one = self.quantize_x(rows(t.x)), self.new_one(t.x) if self.new_one else None
-        y = padded = self.new_y(t.x)
-        if self.width != padded.shape[1]:
-            y = padded[:, : self.width]
-            padded[:, self.width :].zero_()
+        padded = self.new_y(t.x)
+        y = padded if self.width == padded.shape[1] else padded[:, : self.width]
         self.gate_up(_gate_up_operands(t, x8.data, y, x8.scale))
+        if y is not padded:
+            padded[:, self.width :].zero_()  # This comes second, since a TMA store may write into the padding.
         out = self.down(self.quantize_y(padded, one), FlexTensor(t.w_down, t.w_down_scale), t.b_down, one)
         return out.to(t.x.dtype).view(*t.x.shape[:-1], out.shape[1])

@@ -77,6 +77,9 @@ def test_gate_up_in_fp8(layout, tile, per_row, dtype, out, only):
 def test_a_flex_call_that_it_has_no_kernel_for_is_refused():
     with pytest.raises(RuntimeError, match="decode kernel is faster"):
         Call("gate_up")(expected_scale=1.0, backend="cute")
+    odd = torch.empty(140, 224, dtype=torch.float16, device="cuda")[:, :203]  # TMA would write past each row's end.
+    with pytest.raises(RuntimeError, match="aligned rows"):
+        Call("gate_up", (140,), 203)(expected_scale=1.0, out_dtype=odd.dtype, out=odd, backend="cute")
     with pytest.raises(RuntimeError, match="no such kernel"):
         flex.swiglu(torch.ones(4, device="cuda"), layout="gate_up", backend="cute")
 

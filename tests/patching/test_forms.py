@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -83,8 +84,10 @@ def test_compiled_whole_in_both_modes(cls, options):
     if "fp8" in options:
         assert error(run(compiled), run(mlp)) < 1e-5
         return
-    for training in (False, True):
-        assert_same_results(compiled.train(training), stock.train(training))
+    # Otherwise, a compiled checkpoint on a GPU draws its dropout masks from generators of its own.
+    with torch._inductor.config.patch(fallback_random=True):
+        for training in (False, True):
+            assert_same_results(compiled.train(training), stock.train(training))
 
 
 @each_form

@@ -13,7 +13,7 @@ from swiglu.kernels.cute.gemm import epilogue, kernel, matrices, staging, tiles,
 from swiglu.kernels.cute.gemm.epilogue import Config
 from swiglu.kernels.cute.gemm.mainloop import Gemm
 from swiglu.kernels.cute.launch import Arguments, CuteLauncher, Numbers
-from swiglu.kernels.interface import GateUp, Options, Plan, Refusal, takes
+from swiglu.kernels.interface import GateUp, Options, Plan, Refusal, takes, tma_can_store
 from swiglu.layout import rows
 from swiglu.operands import fields, unpacked
 
@@ -62,10 +62,8 @@ def host(stream: Any, arguments: Arguments, numbers: Numbers, config: Config) ->
 def plan_gate_up(operands: GateUp, options: Options) -> Plan[GateUp]:
     t, problem, quantization = unpacked(operands, options.layout), costs.gate_up_problem(operands), options.quantization
     assert t.w_up is not None and options.activation is not None
-    if not matrices.can_implement(rows(t.x), (t.w_gate, t.w_up, rows(t.y))):
+    if not matrices.can_implement(rows(t.x), (t.w_gate, t.w_up)) or not tma_can_store(operands, options):
         return matrices.CANNOT_IMPLEMENT
-    if t.y.shape[-1] * t.y.element_size() % 16 and (t.h_gate is not None or t.y.element_size() == 1):
-        return Refusal("its GEMM can end a row between 16-byte boundaries only in a lone 16-bit output")
     if not t.x.dtype == t.w_gate.dtype == t.w_up.dtype:
         return Refusal("its GEMM needs x and the weights in one dtype")
     if quantization and not quantization.saturate and t.y.element_size() == 1:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from swiglu.kernels import costs
-from swiglu.kernels.interface import GateUp, Launch, Options, Plan, Refusal, takes
+from swiglu.kernels.interface import GateUp, Launch, Options, Plan, Refusal, takes, tma_can_store
 from swiglu.kernels.triton.activation import constant, gated
 from swiglu.kernels.triton.gemm import tiles
 from swiglu.kernels.triton.gemm.epilogue import add_bias, columns, save_pre_activations, store
@@ -145,7 +145,7 @@ def plan_gate_up(operands: GateUp, options: Options) -> Plan[GateUp]:
         return Refusal("its kernel needs both weights to have one stride along K")
     aligned = w_gate.stride() == w_up.stride() and all(map(addressable, (x, w_gate, w_up)))
     # A TMA store cannot stop at a row count that only the device knows.
-    tma = is_hopper(x.device) and aligned and addressable(rows(operands.y)) and operands.n_tokens is None
+    tma = is_hopper(x.device) and aligned and tma_can_store(operands, options) and operands.n_tokens is None
     rival = costs.rival(options, separate_weights=options.layout is None)
     if (tile := tiles.gate_up(problem, x.element_size(), tma, rival)) is None:
         return costs.SLOWER

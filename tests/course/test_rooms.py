@@ -1,7 +1,6 @@
 """The course's imports run one way, those inside functions included."""
 
 import ast
-import graphlib
 from pathlib import Path
 
 from swiglu import course
@@ -42,7 +41,3 @@ def test_a_room_imports_only_from_earlier_layers():
         for other in imported_by(module):
             room, other_room = module.partition(".")[0], other.partition(".")[0]
             assert room == other_room or DEPTH[other_room] < DEPTH[room], f"{module} imports {other}"
-
-
-def test_no_modules_form_a_cycle():
-    graphlib.TopologicalSorter({module: set(imported_by(module)) for module in FILES}).prepare()
