@@ -10,9 +10,10 @@ from swiglu.formats import FP8
 from swiglu.kernels import plans
 from swiglu.ops.library import OPS
 from swiglu.ops.operator import Op, S, T
-from swiglu.torch_internals import is_dtensor, is_watched_unseen_by_guards, jagged_dim, jagged_like
+from swiglu.torch_internals import einsum, is_dtensor, is_watched_unseen_by_guards, jagged_dim, jagged_like
 
 _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+_PLAIN = (nn.Parameter, Tensor)
 
 
 def route(op: type[Op[T, S, Any]], t: T, o: S) -> Tensor:
@@ -29,8 +30,8 @@ def route(op: type[Op[T, S, Any]], t: T, o: S) -> Tensor:
             return op.apply(t, o)  # The op's checks say what is wrong with it.
         if x.is_nested:
             return _on_nested(op, t, o)
-    if op.autocasts and _is_autocast_on(x) and not any(getattr(v, "dtype", None) in FP8 for v in t):
-        t = type(t)(*[v if field.dtypes else _autocast(v) for field, v in zip(op.schema.fields, t, strict=True)])
+    if op.autocasts and _is_autocast_on(x):
+        t = _autocast(op, t)
     if type(x) is not Tensor and is_dtensor(x):
         from swiglu.ops.sharding import on_shards
 
@@ -51,22 +52,31 @@ def _is_autocast_on(x: Tensor) -> bool:
     return (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
 
 
-def _autocast(operand: Any) -> Any:
-    """An operand of a GEMM, as `F.linear` would see it under autocast."""
-    if not isinstance(operand, Tensor) or operand.dtype not in _CAST_BY_AUTOCAST or not _is_autocast_on(operand):
-        return operand
-    dtype = torch.get_autocast_dtype(operand.device.type)
-    if _is_cached_by_autocast(operand):
-        # Autocast casts a weight once for its whole region. Only an op can reach that cache, and this one does no work.
-        cast = torch.einsum("...->...", operand)
-        if cast.requires_grad or not torch.is_grad_enabled():  # A copy made under no_grad would drop the gradient.
-            return cast.to(dtype)
-    return operand.to(dtype)
+def _autocast(op: type[Op[T, S, Any]], t: T) -> T:
+    """The operands, as `F.linear` would see them under autocast. A call with an FP8 operand is left as it is."""
+    device, cast = t[0].device, list(t)
+    dtype = torch.get_autocast_dtype("cuda" if t[0].is_cuda else device.type)  # `device.type` takes a microsecond.
+    may_cache, needs_history = not torch.compiler.is_compiling(), torch.is_grad_enabled()
+    for i, operand in enumerate(t):
+        if operand is None or not isinstance(operand, Tensor) or (given := operand.dtype) is dtype:
+            continue
+        if given in FP8:
+            return t
+        if given not in _CAST_BY_AUTOCAST or op.schema.fields[i].dtypes or operand.device != device:
+            continue
+        if may_cache and _is_cached_by_autocast(operand):
+            # Autocast casts a weight once for its whole region. Only an op can reach that cache, and this does no work.
+            cached = einsum("...", (operand,))
+            # A copy that was made under no_grad would drop the gradient.
+            if cached.dtype is dtype and (cached.requires_grad or not needs_history):
+                cast[i] = cached
+                continue
+        cast[i] = operand.to(dtype=dtype)
+    return type(t)(*cast)
 
 
 def _is_cached_by_autocast(operand: Tensor) -> bool:
-    plain = type(operand) in (nn.Parameter, Tensor) and not torch.compiler.is_compiling()
-    return plain and operand.dtype is torch.float32 and operand.requires_grad and operand.is_leaf
+    return type(operand) in _PLAIN and operand.dtype is torch.float32 and operand.requires_grad and operand.is_leaf
 
 
 def _on_nested(op: type[Op[T, S, Any]], t: Any, o: S) -> Tensor:

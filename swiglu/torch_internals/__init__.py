@@ -37,6 +37,8 @@ current_stream: Callable[[int], int] = _private(
 )
 # This is what torch.compile's own code allocates with. It skips the dispatcher, and uses the current device.
 empty_on_current_device: Callable[..., Tensor] = _private("_C._dynamo.guards._empty_strided_cuda", _public_empty)
+# This skips the Python in `torch.einsum`, which takes as long as the op.
+einsum: Callable[[str, tuple[Tensor, ...]], Tensor] = _private("_C._VariableFunctions.einsum", torch.einsum)
 _TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -46,7 +47,11 @@ class Step:
         return self.function(*self.inputs)
 
     def backward(self, y: Tensor) -> tuple[Tensor, ...]:
-        dx, dw_down, *dw = torch.autograd.grad(y, self.inputs, self.dy)
+        """As a training loop does it: `backward`, and then `zero_grad`, which sets the gradients to None."""
+        y.backward(self.dy)
+        dx, dw_down, *dw = (cast(Tensor, leaf.grad) for leaf in self.inputs)
+        for leaf in self.inputs:
+            leaf.grad = None
         return dx, dw_down, *gate_up.unpacked(dw, self.layout)
 
     def __call__(self) -> tuple[Tensor, ...]:
@@ -157,8 +162,8 @@ def headline(row: Row) -> bool:
 SUITE = Suite(
     name="mlp",
     title="A training step of the MLP",
-    about="`mlp` and `mlp_packed`, timed in an unbroken loop at the power limit. `step` is forward and backward, with "
-    "gradients for the input and all weights. `checkpointed step` is the same inside "
+    about="`mlp` and `mlp_packed`, timed in an unbroken loop at the power limit. `step` is forward and `backward`, "
+    "with gradients for the input and all weights. `checkpointed step` is the same inside "
     "`torch.utils.checkpoint(use_reentrant=False)`; there `swiglu patch` is a Llama MLP module after `swiglu.patch`, "
     "and `torch.compile` compiles the checkpoint too. `input gradient` is forward and `autograd.grad(y, x)` with "
     "trainable weights, which needs the dgrad GEMMs and no wgrad. Saved memory is what is held between the two passes, "
