@@ -1,1 +1,1 @@
-"""The contract, for every op on every back end. A row added to `swiglu.kernels.backends.BACKENDS` joins by itself."""
+"""The contract, for every op on every backend. A row added to `swiglu.kernels.backends.BACKENDS` joins by itself."""

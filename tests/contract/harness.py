@@ -149,7 +149,7 @@ def frobenius(got, want):
 def verify(op, inputs, *, activation=SILU, backend=None, function=None, dy=None, floor=1.0):
     """Hold one forward and backward to the contract's error bounds, and return the results.
 
-    A product's error is compared with eager torch's. On a few elements that ratio is mostly chance, so `floor` units
+    A GEMM's error is compared with eager torch's. On a few elements that ratio is mostly chance, so `floor` units
     of rounding error are allowed whatever eager does.
     """
     function = function or (lambda *args: op(*args, activation=activation, backend=backend))

@@ -110,7 +110,7 @@ def test_each_gradient_alone(backend, op):
 
 
 @pytest.mark.parametrize(
-    ("kind", "trainable", "products"),
+    ("kind", "trainable", "gemms"),
     [
         ("gate_up", [0], 2),
         ("gate_up", [1], 1),
@@ -123,7 +123,7 @@ def test_each_gradient_alone(backend, op):
         ("recompute", [0, 1, 2, 3], 8),
     ],
 )
-def test_only_the_gemms_that_are_needed_run(kind, trainable, products):
+def test_only_the_gemms_that_are_needed_run(kind, trainable, gemms):
     op = Op(kind, None)
     inputs = [t.requires_grad_(i in trainable) for i, t in enumerate(op.inputs(dtype=torch.float32, bias=False))]
     y = op(*inputs, backend="torch")
@@ -131,7 +131,7 @@ def test_only_the_gemms_that_are_needed_run(kind, trainable, products):
         y.sum().backward()
     first = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
     operands = [event.input_shapes[first[event.name] :] for event in profile.events() if event.name in first]
-    assert sum(m * k * n for (m, k), (_, n), *_ in operands) == products * 5 * 48 * 32
+    assert sum(m * k * n for (m, k), (_, n), *_ in operands) == gemms * 5 * 48 * 32
 
 
 @backends

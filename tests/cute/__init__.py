@@ -1,1 +1,1 @@
-"""The cute back end, beyond the contract suite, which it joins on a GPU."""
+"""The cute backend, beyond the contract suite, which it joins on a GPU."""

@@ -1,4 +1,4 @@
-"""When the cute back end is taken, and what it says when it cannot run."""
+"""When the cute backend is taken, and what it says when it cannot run."""
 
 import sys
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Describes a machine, and returns the back ends that `None` would take on it."""
+    """Describes a machine, and returns the backends that `None` would take on it."""
 
     def defaults(capability=(9, 0), driver=13000, **versions):
         versions = {"nvidia-cutlass-dsl": "4.9.1", "apache-tvm-ffi": "0.1.16", "triton": "3.8.0"} | versions

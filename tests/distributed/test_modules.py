@@ -18,7 +18,7 @@ recomputed = pytest.mark.parametrize("recompute", [False, True])
 
 
 def models(width=16, **options):
-    """Two MLPs in a row, so that a collective's result is an input, and a copy on the torch back end."""
+    """Two MLPs in a row, so that a collective's result is an input, and a copy on the torch backend."""
     model = torch.nn.Sequential(*(GatedMLP(12, width, bias=True, activation="gpt_oss", **options) for _ in range(2)))
     alone = copy.deepcopy(model)
     for mlp in alone:

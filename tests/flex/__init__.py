@@ -1,1 +1,1 @@
-"""Flexpoint FP8, on the torch and Triton back ends."""
+"""Flexpoint FP8, on the torch and Triton backends."""

@@ -10,7 +10,7 @@ LAYOUTS = ("gate_up", "up_gate", "interleaved")
 if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
     pytest.skip("this GPU has no FP8", allow_module_level=True)
 
-# On a Hopper with CuTe DSL, None is a case of its own: it takes that kernel for the usual product.
+# On a Hopper with CuTe DSL, None is a case of its own: it takes that kernel for the usual GEMM.
 backends = pytest.mark.parametrize("backend", ["torch", "triton", *([None] if DEVICE == "cuda" else [])])
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
 narrow_dtypes = pytest.mark.parametrize("dtype", [E4M3, E5M2, torch.float16], ids=["e4m3", "e5m2", "float16"])

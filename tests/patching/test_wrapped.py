@@ -92,7 +92,7 @@ class Int8Linear(nn.Linear):
 
 
 class Int8Weight(torch.Tensor):
-    """As torchao's are: a plain layer, and a weight that knows its own product."""
+    """As torchao's are: a plain layer, and a weight that knows its own GEMM."""
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
