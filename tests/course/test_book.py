@@ -16,7 +16,6 @@ GLOSSARY, CHEAT_SHEET = CHAPTERS / "glossary.md", CHAPTERS / "cheat-sheet.md"
 PAGES = [SYLLABUS, GLOSSARY, CHEAT_SHEET, *NOTEBOOKS.values(), *CHAPTERS.glob("xla/*.ipynb")]
 each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
 each_chapter = pytest.mark.parametrize("number", NOTEBOOKS)
-each_reworded_chapter = pytest.mark.parametrize("number", [number for number in NOTEBOOKS if number <= "07"])
 
 # The field's word, and a pattern for what it replaces. A product of two numbers and a data race keep their names.
 RETIRED = {
@@ -93,7 +92,7 @@ def sentences(path):
     return " ".join(re.sub(r"```.*?```|`[^`]*`", "code", "\n".join(texts), flags=re.DOTALL).split())
 
 
-@each_reworded_chapter
+@each_chapter
 def test_it_uses_the_fields_words(number):
     text = sentences(NOTEBOOKS[number])
     for word, old in RETIRED.items():
@@ -101,7 +100,7 @@ def test_it_uses_the_fields_words(number):
         assert not found, f"say {word} in: {text[max(0, found.start() - 40) : found.end() + 40]}"
 
 
-@each_reworded_chapter
+@each_chapter
 def test_it_ends_with_interview_questions_whose_answers_are_folded(number):
     before, _ = prose(NOTEBOOKS[number]).split("## What to read next")
     _, questions = before.split("## Interview questions")

@@ -107,7 +107,7 @@ DESIGNS = {
     "One stage": Design(1, False, 1),
     "A ring": Design(4, False, 1),
     "A producer, and persistence": Design(4, True, 1),
-    "Two consumers in turn": Design(4, True, 2),
+    "Ping-pong": Design(4, True, 2),
 }
 TILES, STEPS, LATENCY, EPILOGUE, SHOWN = 4, 6, 2, 3, 45  # The unit of time is one step of the tensor cores.
 
