@@ -112,6 +112,8 @@ def gate_up(
 ) -> FlexResult:
     """`gate_up_packed` on FP8 tensor cores, with the output options of `flex.swiglu`.
 
+    Where it is faster, `backend=None` runs cuBLAS and then `flex.swiglu`'s kernel, with bfloat16 between the two.
+
     Args:
         x: The input, [..., in], in FP8, with a per-tensor or a per-token scale. A plain tensor has scale 1.
         w: The weights of gate and up, [2·out, in], in FP8, with a per-tensor or a per-channel scale.

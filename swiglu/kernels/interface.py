@@ -129,7 +129,7 @@ class Options(NamedTuple):
 def tma_can_store(operands: GateUp, options: Options) -> bool:
     """Whether TMA may write the outputs. It clips a row only at a 16-byte boundary, and so writes past an odd width.
 
-    What follows a row of a plain y is the op's own padding. A quantised y may be a slice of the caller's buffer.
+    An FP8 GEMM's y may be a slice of the caller's buffer. Any other y, and what follows its rows, is the op's own.
     """
     y = rows(operands.y)
     ends_aligned = y.shape[1] * y.element_size() % 16 == 0

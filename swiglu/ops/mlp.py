@@ -169,6 +169,6 @@ class InFP8:
         y = padded if self.width == padded.shape[1] else padded[:, : self.width]
         self.gate_up(_gate_up_operands(t, x8.data, y, x8.scale))
         if y is not padded:
-            padded[:, self.width :].zero_()  # This comes second, since a TMA store may write into the padding.
+            padded[:, self.width :].zero_()
         out = self.down(self.quantize_y(padded, one), FlexTensor(t.w_down, t.w_down_scale), t.b_down, one)
         return out.to(t.x.dtype).view(*t.x.shape[:-1], out.shape[1])

@@ -32,6 +32,16 @@ def test_the_output_may_be_wider_than_the_input(cls, intermediate):
     assert run(mlp).shape == (5, 64) and 1e-3 < error(run(mlp), run(stock)) < 0.1
 
 
+@kinds
+@pytest.mark.parametrize("backend", [None, "triton"])
+@torch.no_grad()
+def test_an_odd_intermediate_width_at_many_tokens(cls, backend):
+    stock, x = stock_mlp(cls, intermediate=43), tokens().repeat(14, 1)
+    mlp = copy.deepcopy(stock)
+    swiglu.patch(mlp, fp8=True, backend=backend)
+    assert 1e-3 < error(mlp(x), stock(x)) < 0.1
+
+
 def test_an_output_width_with_no_fp8_form_is_reported():
     assert "multiple of 16, not 24" in str(swiglu.patch(stock_mlp(out=24), fp8=True))
 
