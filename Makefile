@@ -8,8 +8,9 @@ test test-xla notebooks site: export TPU_SKIP_MDS_QUERY = 1
 .PHONY: lab test test-xla lint notebooks site
 
 lab: .venv/ready  ## open the course; as root, or on a server: make lab LAB_FLAGS="--allow-root --no-browser"
+	$(BIN)/python -m swiglu.course workbook
 	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.app_settings_dir=.jupyter \
-		--LabApp.default_url=/lab/tree/chapters/01_reference.ipynb $(LAB_FLAGS)
+		--LabApp.default_url=/lab/tree/workbook/01_reference.ipynb $(LAB_FLAGS)
 
 # With a GPU the profile cells measure live, so their text differs from the saved one, and they need the GPU alone.
 test: .venv/ready  ## the tests, then the notebooks

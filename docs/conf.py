@@ -57,7 +57,7 @@ project = html_title = "swiglu"
 release = swiglu.__version__
 root_doc = "README"
 include_patterns = [*PAGES, *linked_code()]
-exclude_patterns = [".*", "build", "**/.ipynb_checkpoints"]
+exclude_patterns = [".*", "build", "workbook", "**/.ipynb_checkpoints"]
 source_suffix = {".rst": "restructuredtext", ".py": "myst-nb"}
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
 extensions += ["swiglu_site.chapters", "swiglu_site.downloads", "swiglu_site.figures"]

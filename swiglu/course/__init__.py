@@ -11,7 +11,7 @@ A module imports only from the lines above its own in this list:
     cute/, pallas/            the same tools for CuTe DSL and for Pallas
     startup, dispatch         `setup`; `trace` and `compile_report` for any kernel language
     exercises/, figures/      each chapter's content
-    upkeep/                   running the notebooks, for `python -m swiglu.course`
+    upkeep/                   running the notebooks and copying them, for `python -m swiglu.course`
 
 Importing this does not import Triton, so that `setup` can still choose its mode.
 """
@@ -20,6 +20,7 @@ from swiglu.bench import style
 from swiglu.bench.peers import compiled
 from swiglu.course.dispatch import compile_report, compile_reports, trace
 from swiglu.course.exercises import check
+from swiglu.course.exercises.progress import progress
 from swiglu.course.exercises.solutions import solution
 from swiglu.course.profiles.charts import ladder, modelled, roofline, sweep
 from swiglu.course.profiles.profile import observe, profile, say
@@ -43,6 +44,7 @@ __all__ = [
     "modelled",
     "observe",
     "profile",
+    "progress",
     "roofline",
     "say",
     "setup",

@@ -1,4 +1,4 @@
-"""`python -m swiglu.course run | dry-run | record | starters`, from the root of the repository."""
+"""`python -m swiglu.course run | dry-run | record | starters | workbook`, from the root of the repository."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from swiglu.course.exercises import starters
 from swiglu.course.profiles import records
-from swiglu.course.upkeep import notebooks
+from swiglu.course.upkeep import notebooks, workbook
 
 COMMANDS = {
     "run": "re-execute on the CPU, and save the outputs",
@@ -34,7 +34,12 @@ def main(argv: list[str] | None = None) -> int:
         "--out", type=Path, metavar="DIR", help="where to write (default: records, beside the notebook)"
     )
     commands.add_parser("starters", help="note the code with which each find-the-bug exercise begins")
+    commands.add_parser("workbook", help="make or update workbook/, your own copy of the chapters")
     args = parser.parse_args(argv)
+    if args.command == "workbook":
+        for line in workbook.update(_find("")[0].parent, Path("workbook")):
+            print(line)
+        return 0
     if args.command == "starters":
         starters.write(_find(""))
         return 0

@@ -25,7 +25,7 @@ CHAPTERS = [chapter for chapter in exercises.chapters() if chapter not in ON_JAX
 IDS = [id for chapter in CHAPTERS for id in exercises.of_chapter(chapter)]
 FILES = [path for chapter in CHAPTERS for path in Path(__file__).parent.glob(f"wrong/ch{chapter}.py")]
 WRONG = [row for path in FILES for row in runpy.run_path(path)["WRONG"]]
-NOTEBOOKS = sorted(solutions.FOLDERS[-1].parent.glob("*.ipynb"))
+NOTEBOOKS = sorted(solutions.SOLUTIONS[-1].parent.glob("*.ipynb"))
 
 # Each pattern matches how some solutions write the activation, and its replacement is equal until exp overflows.
 OVERFLOWING = {
@@ -96,7 +96,7 @@ def test_an_untouched_starter_is_not_attempted_and_an_edited_one_fails(id, capsy
 @pytest.mark.parametrize("chapter", CHAPTERS)
 def test_every_exercise_has_a_solution_and_a_wrong_answer(chapter):
     ids = set(exercises.of_chapter(chapter))
-    assert {path.stem.replace("_", ".") for path in solutions.FOLDERS[-1].glob(f"{chapter}_*.py")} == ids
+    assert {path.stem.replace("_", ".") for path in solutions.SOLUTIONS[-1].glob(f"{chapter}_*.py")} == ids
     assert {id for id, _, _ in WRONG if id.startswith(chapter)} == ids
 
 

@@ -204,7 +204,7 @@ def test_a_chapter_is_found_by_its_number(tmp_path, monkeypatch, capsys):
     (tmp_path / "ch99.py").write_text("from ..grading import Value\nEXERCISES = {'99.1': Value('Six', 6)}\n")
     (tmp_path / "99_1.py").write_text("three = 3\nsix = 2 * three\n")
     monkeypatch.setattr(exercises, "__path__", [str(tmp_path)])
-    monkeypatch.setattr(solutions, "FOLDERS", [tmp_path])
+    monkeypatch.setattr(solutions, "SOLUTIONS", [tmp_path])
     for answer in (..., 5, run_cell(solution("99.1").text)):
         check("99.1", answer)
     assert capsys.readouterr().out.splitlines() == [

@@ -8,7 +8,7 @@ import pkgutil
 import textwrap
 from typing import Any
 
-from swiglu.course.exercises import starters
+from swiglu.course.exercises import progress, starters
 from swiglu.course.grading import Exercise
 from swiglu.course.grading.verdict import Verdict, grade
 from swiglu.course.runtime import errors, printing
@@ -42,6 +42,7 @@ def check(id: str, answer: Any) -> Verdict:
     name = f"{id} ({exercise.title})"
     if verdict.status == "passed":
         print(f"✓ {name} passed{f': {verdict.message}' * bool(verdict.message)}.")
+        progress.note_passed(id)
     elif verdict.status == "failed":
         print(f"✗ {name} failed.\n{textwrap.indent(verdict.message, '  ')}")
     else:
