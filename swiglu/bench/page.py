@@ -26,11 +26,11 @@ METHOD = """\
   contender. The GPU sleeps while the host queues the calls, and a sample counts only if the host stayed ahead.
 - **Cold cache.** A buffer four times the size of the L2 is read before each such call.
 - **Training is timed in an unbroken loop**, because a GPU that never rests lowers its clock to stay within its power
-  limit. A row's contenders share one loop, with no cache flush and no wait for the GPU, whose first second is not
+  limit. A case's contenders share one loop, with no cache flush and no wait for the GPU, whose first second is not
   counted. They then take turns of about 80 ms, or of one step if that is longer. A sample is the mean of a turn, less
   the calls in its first quarter, during which the clock is still the previous contender's.
 - **Shuffled rounds.** Long GEMMs run into the power limit, so their speed depends on what ran before. Contenders
-  take turns in a new order each round. Compare figures within a row only.
+  take turns in a new order each round. Compare figures within one case only, which is a column of a table.
 - **Noise and ties.** `swiglu again` is the same call timed under a second name. A gap is a tie if it is within 2%,
   0.5 µs, or the difference between those two. Tables give medians, and the records also hold the 10th and 90th
   percentiles.
@@ -72,7 +72,7 @@ def _section(record: Record) -> list[str]:
         report.standing(record),
         report.targets([record]),
         report.problems(record),
-        f"<details><summary>All {len(record.rows)} rows</summary>",
+        f"<details><summary>All {len(record.rows)} cases</summary>",
         *report.measurements(record),
         "</details>",
         f"Recorded by `python -m swiglu bench {suite.name}` on {report.conditions(record)}.",

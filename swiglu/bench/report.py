@@ -10,6 +10,7 @@ from swiglu.bench.tables import number, table
 from swiglu.bench.targets import Comparison, Target
 
 METRICS = {"time": "Median time, µs", "saved": "Saved for backward, MiB", "working": "Working memory, MiB"}
+COLUMNS = 5  # This many cases fit side by side on the site, so that no contender is scrolled out of sight.
 STALENESS = {
     "recorded": "",
     "stale": "**Stale:** the kernels have changed since this was recorded.",
@@ -35,12 +36,16 @@ def staleness(record: Record) -> str:
 
 
 def measurements(record: Record) -> list[str]:
-    """A title and a table for each metric that the record has."""
+    """A title for each metric that the record has, and tables with a line for each contender."""
     parts = []
     for metric, title in METRICS.items():
-        if names := contenders(record.rows, metric):
-            lines = [_line(row, metric, names) for row in record.rows if metric == "time" or row.memory]
-            parts += [f"{title}:", table(["op", "shape", "dtype", "layout", *names], lines, left=4)]
+        groups: dict[tuple[str, str], list[Row]] = {}
+        for row in record.rows:
+            if metric == "time" or row.memory:
+                groups.setdefault((row.op, row.case.dtype), []).append(row)
+        parts += [f"{title}:"] if groups else []
+        for rows in groups.values():
+            parts += [_table(rows[i : i + COLUMNS], metric) for i in range(0, len(rows), COLUMNS)]
     return parts
 
 
@@ -49,10 +54,17 @@ def contenders(rows: Iterable[Row], metric: str = "time") -> list[str]:
     return sorted(names, key=lambda name: (name != OURS, name != AGAIN, not name.startswith(OURS)))
 
 
-def _line(row: Row, metric: str, names: Sequence[str]) -> list[str]:
+def _table(rows: Sequence[Row], metric: str) -> str:
+    """These rows of a record share an op and a dtype, and each becomes a column."""
+    names = dict.fromkeys([*contenders(rows, metric), *(name for row in rows for name in row.problems)])
+    lines = [[name, *(_cell(row, metric, name) for row in rows)] for name in names]
+    header = [f"{rows[0].op}, {rows[0].case.dtype}", *(row.case.shape for row in rows)]
+    return table(header, [["layout", *(row.case.layout for row in rows)], *lines])
+
+
+def _cell(row: Row, metric: str, name: str) -> str:
     values = row.values(metric)
-    cells = [number(values[name]) if name in values else "failed" if name in row.problems else "" for name in names]
-    return [row.op, row.case.shape, row.case.dtype, row.case.layout, *cells]
+    return number(values[name]) if name in values else "failed" if name in row.problems else ""
 
 
 def problems(record: Record) -> str:
@@ -86,7 +98,7 @@ def standing(record: Record) -> str:
     if not gaps:
         return ""
     summary = (
-        f"Against the fastest peer in each of {len(gaps)} rows: {wins} won, {ties} tied, {len(losses)} lost. "
+        f"Against the fastest peer in each of {len(gaps)} cases: {wins} won, {ties} tied, {len(losses)} lost. "
         f"The same call timed twice differs by {statistics.median(gaps):.1%} in the median and {max(gaps):.1%} at most."
     )
     worst = "".join(f"\n- {line}" for _, line in sorted(losses, reverse=True)[:5])
@@ -104,7 +116,7 @@ def _verdict(target: Target, rows: Sequence[Row]) -> list[str]:
         return [target.text, "not measured", ""]
     if target.on_average:
         mean = math.exp(statistics.fmean(math.log(c.ours / c.theirs) for c in comparisons))
-        result = f"{'met' if mean <= target.factor else '**missed**'}: {1 / mean:.2f}× over {len(comparisons)} rows"
+        result = f"{'met' if mean <= target.factor else '**missed**'}: {1 / mean:.2f}× over {len(comparisons)} cases"
     else:
         missed, total = sum(not comparison.met for comparison in comparisons), len(comparisons)
         result = f"**missed** in {missed} of {total}" if missed else f"met in {total} of {total}"

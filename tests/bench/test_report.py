@@ -31,7 +31,7 @@ def test_a_factor_below_one_is_not_waived():
     assert [c.met for c in Target("", ("a",), 1 / 3).compare([row(9, a=30), row(11, a=30)])] == [False, True]
 
 
-@pytest.mark.parametrize(("fastest", "verdict"), [(25, "| met: 1.41× over 2 rows"), (40, "**missed**: 1.12× over 2")])
+@pytest.mark.parametrize(("fastest", "verdict"), [(25, "| met: 1.41× over 2 cases"), (40, "**missed**: 1.12× over 2")])
 def test_a_target_on_average_holds_the_geometric_mean_and_no_single_row(fastest, verdict):
     rows = [row(fastest, quack=100), row(200, quack=100)]
     assert verdict in report.targets([Record("gate_up", Origin("GPU", {}), rows)])
@@ -43,6 +43,13 @@ def test_our_own_failure_misses_a_target_and_an_absent_peer_leaves_it_unmeasured
     assert "**missed** in 1 of 2 | failed at forward, 8 × 16" in text
     assert "Not timed: swiglu at forward, 8 × 16, bfloat16, separate: `wrong`" in text
     assert "not measured" in text
+
+
+def test_every_contender_has_a_line_in_every_table():
+    rows = [row(1, tokens=tokens, eager=tokens + 10) for tokens in range(1, 8)]
+    _, *tables = report.measurements(Record("elementwise", Origin("GPU", {}), rows))
+    eager = [line.strip("| ").split("|") for table in tables for line in table.splitlines() if "eager" in line]
+    assert [[int(cell) for cell in cells[1:]] for cells in eager] == [[11, 12, 13, 14, 15], [16, 17]]
 
 
 def test_ties_and_losses_are_told_apart_and_ceilings_are_not_peers():

@@ -79,7 +79,7 @@ SUITE = Suite(
     name="gate_up",
     title="The gate-up GEMM",
     about="`gate_up` and `gate_up_packed`, without gradients. `swiglu triton` and `swiglu cute` name their backend. "
-    "The rows with `swiglu compiled`, which is the call inside `torch.compile`, have widths that nothing was tuned on. "
+    "Cases with `swiglu compiled`, which is the call inside `torch.compile`, have widths that nothing was tuned on. "
     "cuBLAS runs one GEMM on packed weights and two on separate ones, and `cuBLAS + activation` follows that with this "
     "package's elementwise kernel. quack runs in its default configuration, on an interleaved copy of the weights made "
     "beforehand. `textbook` is the usual fused kernel, with 64 × 64 × 32 tiles and two accumulators. `copy` moves as "

@@ -169,7 +169,7 @@ SUITE = Suite(
     "trainable weights, which needs the dgrad GEMMs and no wgrad. Saved memory is what is held between the two passes, "
     "beyond the inputs and the output. Working memory is the peak, less the inputs, the output and the gradients. "
     "`Liger activation` is Liger's elementwise kernel between cuBLAS GEMMs. quack runs in its default configuration, "
-    "on an interleaved copy of the weights made beforehand. The rows with `swiglu compiled` have widths that nothing "
+    "on an interleaved copy of the weights made beforehand. The cases with `swiglu compiled` have widths that nothing "
     "was tuned on.",
     cases=CASES,
     trials=trials,

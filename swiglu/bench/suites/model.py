@@ -165,7 +165,7 @@ SUITE = Suite(
     about=f"`swiglu.patch` on {LAYERS} of transformers' Llama decoder layers, with random weights and no embedding, "
     f"head or optimiser. `step` is forward and backward on sequences of {CONTEXT} tokens, timed in an unbroken loop at "
     "the power limit; its output and its input's gradient are checked on the first of them. `checkpointed` puts each "
-    "layer in `torch.utils.checkpoint(use_reentrant=False)`. The other rows are wall times: `decode` is one new token "
+    "layer in `torch.utils.checkpoint(use_reentrant=False)`. The other cases are wall times: `decode` is one new token "
     f"through all layers, after a context of {CONTEXT}, and `layer in a graph` is the same through one layer, replayed "
     "as a CUDA graph. `compiled` is regional: `torch.compile` of one decoder layer, which all layers reuse. `Liger` "
     "has only Liger's SwiGLU patch, and is allowed graph breaks.",
