@@ -3,6 +3,7 @@
 A module imports only from the lines above its own in this list:
 
     cases, protocol, sample   inputs to grade on, the checker of barrier protocols, and real activations
+    alt_text                  what a figure shows, in words
     ptx/                      the PTX interpreter
     runtime/                  Triton's two modes, the worker process, and other libraries' private names
     tracing/, reports/        traces and ledgers; compile reports

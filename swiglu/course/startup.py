@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from swiglu.course import alt_text
 from swiglu.course.runtime.mode import NO_TRITON, has_gpu, has_triton, interpreting, may_use_gpu
 from swiglu.course.tracing.bounds import Guard
 
@@ -23,6 +24,7 @@ def setup(*, fp8: bool = False) -> torch.device:
     Args:
         fp8: Also choose the interpreter on a GPU that has no FP8.
     """
+    alt_text.install()
     if not has_triton():
         print(NO_TRITON)
         return torch.device("cpu")

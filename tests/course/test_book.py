@@ -50,6 +50,13 @@ def test_relative_links_lead_somewhere(path):
 
 
 @each_page
+def test_a_link_to_a_section_works_in_jupyterlab(path):
+    """JupyterLab keeps a heading's capitals in its anchor, and the site does not. An explicit anchor suits both."""
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", prose(path)):
+        assert f'<a id="{anchor}"></a>' in prose(path.parent / target if target else path), f"{target}#{anchor}"
+
+
+@each_page
 def test_the_chapters_sections_and_exercises_that_it_names_exist(path):
     text = prose(path)
     assert set(re.findall(r"\b[Cc]hapters?\s+(\d+)", text)) <= set(NOTEBOOKS)
@@ -105,3 +112,43 @@ def test_it_ends_with_interview_questions_whose_answers_are_folded(number):
     before, _ = prose(NOTEBOOKS[number]).split("## What to read next")
     _, questions = before.split("## Interview questions")
     assert questions.count("<details><summary>") == questions.count("</details>") >= 3
+
+
+def code_cells(number):
+    return [cell for cell in nbformat.read(NOTEBOOKS[number], 4).cells if cell.cell_type == "code"]
+
+
+def is_folded(cell):
+    return cell.metadata.get("jupyter") == {"source_hidden": True} and "remove-input" in cell.metadata.get("tags", [])
+
+
+@each_chapter
+def test_it_shows_the_text_of_say_and_not_its_f_string(number):
+    for cell in code_cells(number):
+        if re.search(r"\bsay\(\s*lambda:[\s(]*f[\"']", cell.source):
+            assert is_folded(cell), f"give `say` a cell that shows nothing else:\n{cell.source}"
+
+
+@each_chapter
+def test_no_visible_cell_needs_a_name_from_a_folded_one(number):
+    hidden = set()
+    for cell in code_cells(number):
+        tree = ast.parse(cell.source)
+        names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+        bound = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+        if is_folded(cell):
+            assigned = [target for node in tree.body if isinstance(node, ast.Assign) for target in node.targets]
+            hidden |= bound | {node.id for target in assigned for node in ast.walk(target) if node in names}
+        else:
+            hidden -= bound | {node.id for node in names if isinstance(node.ctx, ast.Store)}
+            parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+            assert not hidden & {node.id for node in names} - parameters, cell.source
+
+
+@each_chapter
+def test_every_figure_has_alt_text(number):
+    for cell in code_cells(number):
+        for output in cell.outputs:
+            if "image/png" in output.get("data", {}):
+                text = output.metadata.get("image/png", {}).get("alt", "")
+                assert len(text.split()) >= 5 and output.data["text/plain"] == text, cell.source

@@ -46,10 +46,10 @@ def test_running_gives_the_same_file_every_time(write):
 
 
 def test_a_cell_that_only_says_something_is_folded(write):
-    path = write("01_a", "say = print", "say(\n    1\n)", "say(1)\nx = 2")
+    path = write("01_a", "say = print", "say(\n    1\n)", "say(1)\nx = 2", "y = 2\nsay(y)")
     assert main(["run"]) == 0
     folded = {"jupyter": {"source_hidden": True}, "tags": ["remove-input"]}
-    assert [cell.metadata for cell in nbformat.read(path, 4).cells[1:]] == [{}, folded, {}]
+    assert [cell.metadata for cell in nbformat.read(path, 4).cells[1:]] == [{}, folded, {}, folded]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Profile cells, with a pretend GPU on which the n-th contender takes 10·n µs a token."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import pytest
@@ -9,7 +11,7 @@ import torch
 
 from swiglu.bench import timing
 from swiglu.course.profiles import records
-from swiglu.course.profiles.profile import observe, profile, say
+from swiglu.course.profiles.profile import Profile, observe, profile, say
 
 SHAPES = [{"tokens": 1}, {"tokens": 4}]
 
@@ -172,3 +174,15 @@ def test_records_that_version_0_2_0_wrote_are_replayed(monkeypatch):
         outcome = observe(name, build).outcome
         assert (outcome.status, outcome.data) == ("recorded", stored["data"])
         assert outcome.source == "Recorded on NVIDIA H100 80GB HBM3, torch 2.11.0, Triton 3.6.0"
+
+
+def test_a_gemms_rate_is_in_tflops_and_a_share_of_cublas():
+    shape = {"tokens": 1000, "hidden": 500, "width": 2000}
+    times = {"cuBLAS alone": 5.0, "ours": 8.0, "FP8": 2.5}
+    row = {"shape": shape, "times": {name: asdict(timing.Quantiles.of([us])) for name, us in times.items()}}
+    p = Profile(SimpleNamespace(status="recorded", data=[row]), wall=False)
+    assert p.tflops("cuBLAS alone", tokens=1000) == 800
+    assert p.rate("FP8") == "1600 TFLOP/s, 200% of cuBLAS"
+    assert p.rate("ours", lambda tokens, hidden, width: 2 * tokens * hidden * width, cublas="FP8") == (
+        "250 TFLOP/s, 31% of cuBLAS"
+    )

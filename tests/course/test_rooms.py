@@ -9,7 +9,7 @@ PACKAGE = Path(course.__file__).parent
 FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 FILES = {name.removesuffix(".__init__"): path for name, path in FILES.items()}
 LAYERS = [
-    ["cases", "protocol", "sample"],
+    ["alt_text", "cases", "protocol", "sample"],
     ["ptx"],
     ["runtime"],
     ["tracing", "reports"],

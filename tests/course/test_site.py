@@ -86,6 +86,13 @@ def test_every_figure_opens_at_full_size(chapters):
         assert popover.img["src"] == image["src"]
 
 
+def test_every_figure_has_the_alt_text_of_its_output(chapters):
+    for notebook, _, page in chapters:
+        outputs = [output for cell in nbformat.read(notebook, 4).cells for output in cell.get("outputs", [])]
+        saved = [output.metadata["image/png"]["alt"] for output in outputs if "image/png" in output.get("data", {})]
+        assert [image["alt"] for image in page.select("article img:not([popover] img)")] == saved
+
+
 def test_search_leads_from_an_id_to_its_exercise(site, exercises):
     script = (site / "searchindex.js").read_text(encoding="utf-8")
     index = json.loads(script.removeprefix("Search.setIndex(").removesuffix(")"))

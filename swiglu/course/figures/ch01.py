@@ -4,9 +4,11 @@ import torch
 import torch.nn.functional as F
 
 from swiglu.bench import style
+from swiglu.course.alt_text import described
 from swiglu.course.figures.sketch import arrow, box, canvas, label
 
 
+@described
 def mlp() -> None:
     """The tensors of a gated MLP, and the operations between them."""
     axes = canvas(2.3)
@@ -32,6 +34,7 @@ def mlp() -> None:
     label(axes, (7.15, 0.17), "Every tensor has one row for each token.", style.GREY, 8, "right")
 
 
+@described
 def formats() -> None:
     """The bits of three floating-point formats."""
     axes, bit = canvas(1.75), 0.19
@@ -49,6 +52,7 @@ def formats() -> None:
     label(axes, (4.85, 1.6), "sets the precision", style.GREY)
 
 
+@described
 def rounding(gate: float, up: float) -> None:
     """Where one element lands among the bfloat16 values, when it is rounded once and when it is rounded twice."""
     silu = F.silu(torch.tensor(gate, dtype=torch.float64))

@@ -6,11 +6,13 @@ from typing import Any
 import matplotlib.pyplot as plt
 
 from swiglu.bench import style
+from swiglu.course.alt_text import described
 from swiglu.course.figures.sketch import arrow, box, canvas, label
 
 Events = Sequence[Mapping[str, Any]]  # Each event has a name, a start and a duration in µs.
 
 
+@described
 def gpu() -> None:
     """The parts of an H100 that a kernel's author deals with."""
     axes = canvas(3.9)
@@ -34,6 +36,7 @@ def gpu() -> None:
     label(axes, (1.1, 2.85), "launches")
 
 
+@described
 def trips() -> None:
     """The tensors that cross between memory and the SMs, unfused and fused."""
     axes = canvas(2.35)
@@ -52,6 +55,7 @@ def trips() -> None:
     arrow(axes, (2.5, 0.58), (2.5, 1.5), style.RED)
 
 
+@described
 def queue() -> None:
     """The host runs ahead of long kernels, and holds up short ones."""
     axes = canvas(2.9)
@@ -74,8 +78,9 @@ def queue() -> None:
     label(axes, (5.8, 0.12), "time", style.GREY, align="right")
 
 
+@described
 def timeline(traces: Mapping[str, Mapping[str, Events]]) -> None:
-    """For each trace, the host's operations above the kernels that they launched."""
+    """A timeline of the host's operations, above the kernels that they launched."""
     style.use()
     height = 0.6 + 1.3 * len(traces)
     _, rows = plt.subplots(len(traces), figsize=(7.2, height), sharex=True, squeeze=False)

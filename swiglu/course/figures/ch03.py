@@ -1,8 +1,10 @@
 """Chapter 03's diagrams."""
 
+from swiglu.course.alt_text import described
 from swiglu.course.figures.cells import BLUE, IDLE, ORANGE, RED, TINTS, Cell, canvas, fences, strip, text
 
 
+@described
 def blocks(n: int = 20, block: int = 8) -> None:
     """The offsets and the mask of each program."""
     programs = -(-n // block)
@@ -20,6 +22,7 @@ def blocks(n: int = 20, block: int = 8) -> None:
         strip(axes, 0, 1.3 * row, cells, merge=name in ("program_id(0)", "memory"))
 
 
+@described
 def strides() -> None:
     """Three views of the same 18 numbers."""
     axes = canvas(-0.2, 20.2, 7.6, 2.9, "Diagram: each cell shows its element's offset in memory")
@@ -33,6 +36,7 @@ def strides() -> None:
             strip(axes, x, 4.4 + row, [(i, TINTS[i // 6]) for i in offsets])
 
 
+@described
 def threads() -> None:
     """How a block is shared among warps and threads."""
     axes = canvas(-7.5, 32.2, 7.1, 2.4, "Diagram: BLOCK = 1024, four warps, bfloat16")
@@ -49,6 +53,7 @@ def threads() -> None:
         axes.fill([0, above, below, 0], [y, y, y + 1, y + 1], color="#FAFAFA", edgecolor="#CCCCCC", linewidth=0.6)
 
 
+@described
 def sectors() -> None:
     """What one load instruction of one warp touches, for four ways of sharing out the elements."""
     axes = canvas(-0.3, 48.3, 10.3, 3.5, "Diagram: bfloat16. Labels are threads, and black lines part the sectors")

@@ -1,10 +1,15 @@
 """Chapter 04's diagrams."""
 
+from swiglu.course.alt_text import described
 from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, RED, arrow, canvas, strip, text
 
 
+@described
 def plans() -> None:
-    """The tensors that each plan reads, writes and holds. A kernel is written as "reads>writes"."""
+    """The tensors that each plan reads, writes and holds.
+
+    A kernel is written as "reads>writes".
+    """
     steps = {
         "Eager": ("gate>silu|silu up>y", "dy silu>d_up|dy up>t|t gate>d_gate", "gate up silu"),
         "Fused, saving σ": ("gate up>y σ", "dy gate up σ>d_gate d_up", "gate up σ"),
@@ -26,6 +31,7 @@ def plans() -> None:
         text(axes, -1.4, y + 0.4, f"{name}: {moved} bytes moved and {2 * len(held.split())} held, per element", size=10)
 
 
+@described
 def broadcast() -> None:
     """The gradient of a sum, and where a kernel that takes it for contiguous looks."""
     axes = canvas(-3.4, 14.2, 7.2, 2.5, "Diagram: each cell shows the offset that is read for that element")
@@ -43,6 +49,7 @@ def broadcast() -> None:
     arrow(axes, (9, 4.1), (6.5, 5.8))
 
 
+@described
 def routes() -> None:
     """The two ways from the package's public function to its kernel."""
     axes = canvas(-0.1, 30.1, 5.2, 1.9, "Diagram")

@@ -5,6 +5,7 @@ import numpy as np
 import torch
 
 from swiglu.bench import style
+from swiglu.course.alt_text import described
 from swiglu.course.figures.cells import BLUE, IDLE, ORANGE, Cell, arrow, canvas, fences, strip, text
 from swiglu.course.profiles.charts import modelled
 from swiglu.layout import LAYOUTS, pack
@@ -15,13 +16,16 @@ def _row(layout: str, width: int) -> list[Cell]:
     return [(f"g{i}", BLUE) if i < width else (f"u{i - width}", ORANGE) for i in numbers]
 
 
+@described
 def layouts() -> None:
+    """Where the gates and the ups lie in a row, in each layout."""
     axes = canvas(-2.6, 12.1, 4.1, 1.8, "Diagram: one token's row of h, for a width of 6")
     for row, layout in enumerate(LAYOUTS):
         text(axes, -0.2, 1.5 * row + 0.5, layout, "right")
         strip(axes, 0, 1.5 * row, _row(layout, 6), 9)
 
 
+@described
 def pairs() -> None:
     """One thread's 16 bytes of an interleaved tensor, fetched in two ways."""
     axes = canvas(-0.2, 19.2, 6.2, 2.3, "Diagram: one thread's share, in bfloat16")
@@ -42,6 +46,7 @@ def pairs() -> None:
     text(axes, 9.5, 5.5, "registers", "center", 8)
 
 
+@described
 def alignment() -> None:
     """Where the up half starts, among the 16-byte boundaries."""
     first, last = 3408, 3440
@@ -62,6 +67,7 @@ def alignment() -> None:
         text(axes, element, 7.9, f"element {element}", "center", 8)
 
 
+@described
 def overflow(row_stride: int = 28672) -> None:
     """A row's offset, as 32 and 64 bits hold it."""
     style.use()

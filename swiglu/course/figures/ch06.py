@@ -9,10 +9,12 @@ from matplotlib.colors import ListedColormap
 
 from swiglu.bench import style
 from swiglu.bench.style import BLUE, GREEN, GREY, ORANGE, PURPLE
+from swiglu.course.alt_text import described
 from swiglu.course.figures.sketch import arrow, box, canvas, label
 from swiglu.course.profiles.charts import modelled
 
 
+@described
 def tiling() -> None:
     """One tile of the GEMM, and the strips and blocks that feed it."""
     axes = canvas(3.5)
@@ -51,6 +53,7 @@ def _time(axes: Axes) -> None:
     label(axes, (7.0, 0.1), "time (a sketch, not to scale)", GREY, font=8, align="right")
 
 
+@described
 def pipeline() -> None:
     """Loads and dots, one after the other and then pipelined."""
     axes = canvas(3.3)
@@ -67,6 +70,7 @@ def pipeline() -> None:
     _time(axes)
 
 
+@described
 def persistence() -> None:
     """Two tiles on one SM, by two programs and by one."""
     axes = canvas(3.2)
@@ -79,6 +83,7 @@ def persistence() -> None:
     _time(axes)
 
 
+@described
 def wide() -> None:
     """One descriptor over both weights, and one accumulator for both GEMMs."""
     axes = canvas(2.7)
@@ -102,8 +107,9 @@ def wide() -> None:
     label(axes, (5.7, 0.6), "[BM, 2·BN]")
 
 
+@described
 def first_waves(orders: Mapping[str, Sequence[tuple[int, int]]], size: int) -> None:
-    """The tiles in the first three waves of `size` programs, in each order."""
+    """The tiles in the first three waves of programs, in each order."""
     style.use()
     _, panels = plt.subplots(1, len(orders), figsize=(7.2, 2.9), sharey=True)
     for axes, (name, order) in zip(panels, orders.items(), strict=True):
@@ -115,6 +121,7 @@ def first_waves(orders: Mapping[str, Sequence[tuple[int, int]]], size: int) -> N
     modelled(f"the first three waves of {size} tiles of y, in blue, orange and green")
 
 
+@described
 def transposed() -> None:
     """Where the padding goes when there are few tokens."""
     axes = canvas(2.3)

@@ -7,6 +7,7 @@ import numpy as np
 
 from swiglu.bench import style
 from swiglu.bench.style import BLUE, GREEN, GREY, ORANGE, PURPLE
+from swiglu.course.alt_text import described
 from swiglu.course.figures.sketch import arrow, box, canvas, label
 from swiglu.course.profiles.charts import H100, modelled
 from swiglu.course.tracing.memory import Ledger
@@ -14,6 +15,7 @@ from swiglu.course.tracing.memory import Ledger
 MIB = 2**20
 
 
+@described
 def dataflow() -> None:
     """The tensors of a step, and which of the forward's the backward needs."""
     axes = canvas(3.1)
@@ -36,6 +38,7 @@ def dataflow() -> None:
     label(axes, (7.1, 2.1), "orange: needs a tensor\nfrom the forward pass", ORANGE, font=8, align="right")
 
 
+@described
 def chunks() -> None:
     """The two ways to cut [tokens, width], and what each leaves to be summed."""
     axes = canvas(2.9)
@@ -61,6 +64,7 @@ def chunks() -> None:
         label(axes, (left + 1.85, 0.26), "each of the three weight gradients")
 
 
+@described
 def memory(books: Mapping[str, Ledger]) -> None:
     """Bytes held against modelled time in each pass, and what is saved between the two."""
     style.use()
@@ -84,6 +88,7 @@ def memory(books: Mapping[str, Ledger]) -> None:
     modelled("a ledger, with each operation at the H100's data-sheet limit")
 
 
+@described
 def allocations(histories: Mapping[str, Sequence[int]]) -> None:
     """Bytes held after each allocation and release, in a panel for each history."""
     style.use()

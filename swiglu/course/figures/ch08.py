@@ -1,10 +1,12 @@
 """Chapter 08's diagrams."""
 
 from swiglu.bench import style
+from swiglu.course.alt_text import described
 from swiglu.course.figures import sketch
 from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, PURPLE, Cell, canvas, strip, text
 
 
+@described
 def machines() -> None:
     """A GPU's many small SMs, beside a TPU's one large core."""
     axes = sketch.canvas(2.9)
@@ -25,6 +27,7 @@ def machines() -> None:
     sketch.label(axes, (4.7, 0.9), "copies of whole blocks,\nin the background", align="left")
 
 
+@described
 def tiles() -> None:
     """A block that is made of whole tiles, and one that is not."""
     axes = sketch.canvas(1.9)
@@ -40,6 +43,7 @@ def tiles() -> None:
         sketch.label(axes, (left, 1.7), words, align="left")
 
 
+@described
 def pipeline(steps: int = 5) -> None:
     """Which block is being copied in, computed on and copied out, and in which buffer."""
     axes = canvas(-1.3, steps + 2.05, 3.5, 1.8, "Diagram: time runs to the right. A and B are an operand's two buffers")
@@ -49,6 +53,7 @@ def pipeline(steps: int = 5) -> None:
         strip(axes, 0, 1.15 * row, [("", IDLE)] * row + busy + [("", IDLE)] * (2 - row))
 
 
+@described
 def reduction() -> None:
     """The steps of a GEMM's grid, in order, and what happens to the sums in each."""
     axes = canvas(-1.2, 6.05, 5.8, 2.2, "Diagram: a grid of (1, 2, 3). Time runs to the right")

@@ -6,10 +6,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from swiglu.bench import style
+from swiglu.course.alt_text import described
 from swiglu.course.figures import sketch
 from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, RED, canvas, fences, strip, text
 
 
+@described
 def units() -> None:
     """What one SM can do in a clock cycle."""
     axes = canvas(-0.3, 40, 5.8, 1.6, "Diagram: results in one clock cycle of one H100 SM")
@@ -19,6 +21,7 @@ def units() -> None:
             strip(axes, x, 1.4 + row, [("", colour)] * columns)
 
 
+@described
 def packed() -> None:
     """Two bfloat16 numbers, upcast or left as they are."""
     axes = canvas(-7, 17.2, 4.2, 1.7, "Diagram: each outlined box is one 32-bit register")
@@ -35,8 +38,12 @@ def packed() -> None:
             axes.plot(9 * i + np.array([0, 8, 8, 0, 0]), y + np.array([0, 0, 1, 1, 0]), color=style.INK, linewidth=0.8)
 
 
+@described
 def errors(lines: Mapping[str, Sequence[float]], first: float, last: float, x: str, y: str, title: str) -> None:
-    """The worst error in each of some equal ranges from `first` to `last`."""
+    """The worst error in each of some equal ranges of the input.
+
+    The ranges run from `first` to `last`.
+    """
     style.use()
     _, axes = plt.subplots(figsize=(7.2, 3.3))
     for name, worst in lines.items():
@@ -54,6 +61,7 @@ def count_in_doublings() -> None:
     axes.minorticks_off()
 
 
+@described
 def rules() -> None:
     """Which of a primitive's rules is used when."""
     axes = sketch.canvas(1.9)
@@ -70,6 +78,7 @@ def rules() -> None:
         sketch.label(axes, (4.5, y + 0.25), f"lowering,\n{where}")
 
 
+@described
 def race() -> None:
     """Two warps that swap values through memory, with and without a barrier."""
     axes = canvas(-3, 22.2, 7.6, 2.6, "Diagram: time runs to the right")

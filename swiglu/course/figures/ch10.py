@@ -7,6 +7,7 @@ from cutlass import cute
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
+from swiglu.course.alt_text import described
 from swiglu.course.cute import scratchpad
 from swiglu.course.cute.notation import offsets, parse, sizes
 from swiglu.course.figures.cells import BLUE, IDLE, RED, TINTS, Cell, canvas, fences, strip, text
@@ -40,14 +41,19 @@ def _shaded(layout: Any) -> list[list[Cell]]:
     return _table(layout, lambda offset: (offset, to_hex(shades(0.06 + 0.5 * offset / cute.cosize(layout)))))
 
 
+@described
 def layouts(*given: Any) -> None:
-    """Each layout as a table of its offsets. One may be a string, and this function opens a scratchpad of its own."""
+    """Each layout as a table of its offsets.
+
+    One may be a string, and this function opens a scratchpad of its own.
+    """
     with scratchpad():
         parsed = [parse(layout) if isinstance(layout, str) else layout for layout in given]
         panels = [(str(layout), _shaded(layout)) for layout in parsed]
     _side_by_side(panels, "each cell shows its offset, and later offsets are darker")
 
 
+@described
 def puzzle() -> None:
     """The layout to be written down in exercise 10.1."""
     layout = cute.make_layout(((2, 2), (3, 3)), stride=((3, 18), (1, 6)))
@@ -56,8 +62,9 @@ def puzzle() -> None:
     )
 
 
+@described
 def composition(a: Any, b: Any) -> None:
-    """Which elements of `a` the indices in `b` pick."""
+    """Which elements of one layout the indices in another pick."""
     columns = {index: place // sizes(b)[0] for place, index in enumerate(offsets(b))}
     tint = {index: TINTS[column % 4] for index, column in columns.items()}
     by_offset = {a(index): colour for index, colour in tint.items()}
@@ -75,8 +82,9 @@ def composition(a: Any, b: Any) -> None:
     _side_by_side(panels, "follow one colour from left to right")
 
 
+@described
 def complement(tile: Any, size: int) -> None:
-    """The copies of `tile` that fill `size` places."""
+    """The copies of a tile that fill a range of offsets."""
     starts = offsets(rest := cute.complement(tile, size))
     copies = {start + offset: TINTS[i % 4] for i, start in enumerate(starts) for offset in offsets(tile)}
     rows: dict[str, list[Cell]] = {
@@ -90,6 +98,7 @@ def complement(tile: Any, size: int) -> None:
         strip(axes, 0, 1.3 * row, cells)
 
 
+@described
 def divide(layout: Any, tile: tuple[int, int]) -> None:
     """A matrix in tiles, before and after `zipped_divide`."""
     divided = cute.zipped_divide(layout, tile)
@@ -98,6 +107,7 @@ def divide(layout: Any, tile: tuple[int, int]) -> None:
     _side_by_side(panels, "each cell shows its offset, and each tile has a colour", gap=2)
 
 
+@described
 def thread_values(tile: tuple[int, int], tv: Any) -> None:
     """A thread-value layout, and the tile that it shares out."""
     threads, indices = sizes(tv)[0], offsets(tv)
@@ -115,6 +125,7 @@ def thread_values(tile: tuple[int, int], tv: Any) -> None:
     _side_by_side(panels, "T is the thread", gap=0.8)
 
 
+@described
 def overhang(shape: tuple[int, int], tile: tuple[int, int]) -> None:
     """The offsets and the coordinates that a row-major matrix has after it is cut into whole tiles."""
     rows, columns = (-(-size // step) * step for size, step in zip(shape, tile, strict=True))

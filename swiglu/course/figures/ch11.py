@@ -9,6 +9,7 @@ from cutlass import cute
 from matplotlib.axes import Axes
 
 from swiglu.bench import style
+from swiglu.course.alt_text import described
 from swiglu.course.figures import sketch
 from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, PURPLE, RED, TINTS, canvas, strip, text
 from swiglu.course.profiles.charts import modelled
@@ -16,6 +17,7 @@ from swiglu.course.profiles.charts import modelled
 DPI = 72  # Figures with large lettering use a low resolution, to keep the notebook small.
 
 
+@described
 def banks(panels: Mapping[str, Callable[[int], int]]) -> None:
     """Eight rows of 128 bytes as they lie in the banks, under each function from offset to address."""
     axes = canvas(
@@ -31,6 +33,7 @@ def banks(panels: Mapping[str, Callable[[int], int]]) -> None:
         text(axes, -0.2, 1.6 + y, name, "right", 8)
 
 
+@described
 def mbarrier() -> None:
     """One barrier through its first phase."""
     steps = [
@@ -54,8 +57,12 @@ def mbarrier() -> None:
         text(axes, -0.08, 1.9 + y + 0.1 * (y > 2), name, "right")
 
 
+@described
 def accumulator(mma: Any, columns: int) -> None:
-    """Which of the first warp's threads holds each element of its 16 rows. Call it while compiling."""
+    """Which of the first warp's threads holds each element of its 16 rows.
+
+    Call it while compiling.
+    """
     tile = cute.make_identity_tensor((64, columns))
     shares = [mma.get_slice(thread).partition_C(tile) for thread in range(32)]
     owners = {share[i]: thread for thread, share in enumerate(shares) for i in range(cute.size(share))}
@@ -78,6 +85,7 @@ def accumulator(mma: Any, columns: int) -> None:
         text(axes, -0.2, 2 + row, f"row {row}", "right", 7)
 
 
+@described
 def ring() -> None:
     """A moment in the life of five stages."""
     axes = sketch.canvas(2.6)
@@ -128,8 +136,9 @@ def _schedule(design: Design) -> tuple[list[float], list[float], list[float]]:
     return loads, wgmmas, epilogues
 
 
+@described
 def timelines(*names: str) -> None:
-    """One SM's first four tiles, in each of these designs."""
+    """One SM's first four tiles, as a timeline for each design."""
     style.use()
     _, panels = plt.subplots(len(names), figsize=(7.2, 0.55 + 1.25 * len(names)), dpi=DPI, sharex=True, squeeze=False)
     for (axes,), name in zip(panels, names, strict=True):
@@ -153,8 +162,12 @@ def _bar(axes: Axes, start: float, length: float, top: float, height: float, col
     axes.broken_barh([(start, length)], (top, height), facecolor=colour, edgecolor=style.GREY, linewidth=0.4)
 
 
+@described
 def measured(runs: Mapping[str, tuple[int, Sequence[Sequence[int]]]], tiles: int = 6) -> None:
-    """`runs` has, for each kernel, its number of consumers and the clocks at which its epilogues started and ended."""
+    """The measured K loops and epilogues of one SM's consumers, against time.
+
+    `runs` has, for each kernel, its number of consumers and the clocks at which its epilogues started and ended.
+    """
     style.use()
     heights = [consumers + 0.2 for consumers, _ in runs.values()]
     _, panels = plt.subplots(len(runs), figsize=(7.2, 2.8), dpi=DPI, sharex=True, height_ratios=heights)

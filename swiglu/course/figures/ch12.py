@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from swiglu.bench import style
+from swiglu.course.alt_text import described
 from swiglu.course.figures import sketch
 from swiglu.course.figures.cells import BLUE, GREEN, IDLE, ORANGE, RED, TINTS, Cell, arrow, canvas, fences, strip, text
 
 
+@described
 def formats() -> None:
     """The bits of bfloat16 and of the two FP8 formats."""
     axes = canvas(-2.4, 16.1, 3.7, 1.5, "Diagram: each field, with its number of bits")
@@ -26,6 +28,7 @@ def formats() -> None:
         strip(axes, 0, y, cells, merge=True)
 
 
+@described
 def number_line() -> None:
     """Every positive number of each one-byte format."""
     style.use()
@@ -45,6 +48,7 @@ def number_line() -> None:
     style.caption(figure, "Every positive finite value, on a logarithmic axis. Subnormals are orange")
 
 
+@described
 def windows(y: Tensor, scales: Mapping[str, float]) -> None:
     """The magnitudes of y, under the range that e4m3 covers with each scale."""
     style.use()
@@ -59,6 +63,7 @@ def windows(y: Tensor, scales: Mapping[str, float]) -> None:
     style.caption(figure, "Activations of SmolLM2-135M-Instruct, layer 11")
 
 
+@described
 def reduction() -> None:
     """Twelve tiles' maxima, on their way through three programs to one address."""
     tiles = [3, 1, 4, 2, 9, 2, 6, 5, 3, 5, 8, 7]
@@ -76,6 +81,7 @@ def reduction() -> None:
     text(axes, 8.6, 5.6, "three atomics, in any order")
 
 
+@described
 def stream(runs: Mapping[str, Sequence[tuple[float, float]]]) -> None:
     """A panel for each run of (expected, actual) scales."""
     style.use()
@@ -92,6 +98,7 @@ def stream(runs: Mapping[str, Sequence[tuple[float, float]]]) -> None:
     style.caption(figure, "Simulated: real activations of SmolLM2-135M-Instruct, times an invented drift")
 
 
+@described
 def scales() -> None:
     """Scales that are constant along K, and so can wait for the epilogue."""
     axes = sketch.canvas(2.9)
@@ -112,6 +119,7 @@ def scales() -> None:
     )
 
 
+@described
 def truncation() -> None:
     """A small term that lies wholly below the bits that the sum keeps."""
     axes = canvas(-5.4, 24.1, 5.2, 1.8, "Diagram: binary digits, lined up for adding")
@@ -124,8 +132,9 @@ def truncation() -> None:
     fences(axes, [14], 1.3, 4.9)
 
 
+@described
 def accumulation(rows: Sequence[Mapping]) -> None:
-    """Each error against K, in a panel for each kind of data."""
+    """The errors of an FP8 GEMM against K, in a panel for each kind of data."""
     style.use()
     kinds = list(dict.fromkeys(row["data"] for row in rows))
     _, panels = plt.subplots(1, len(kinds), figsize=(7.2, 3.5), sharey=True)

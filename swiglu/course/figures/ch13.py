@@ -6,10 +6,12 @@ import matplotlib.pyplot as plt
 
 from swiglu.bench import style
 from swiglu.bench.style import BLUE, GREEN, GREY, ORANGE, SKY
+from swiglu.course.alt_text import described
 from swiglu.course.figures.sketch import arrow, box, canvas, label
 from swiglu.course.profiles.charts import caption
 
 
+@described
 def layer() -> None:
     """A decoder layer, and the part of it that this book is about."""
     axes = canvas(1.75)
@@ -32,6 +34,7 @@ def layer() -> None:
     label(axes, ((edges[5] + left - 0.15) / 2, 0.28), "the MLP", BLUE)
 
 
+@described
 def shares(bars: Mapping[str, Mapping[str, float]], unit: str, source: str) -> None:
     """One bar for each version of a whole, cut into its parts."""
     style.use()
@@ -47,6 +50,7 @@ def shares(bars: Mapping[str, Mapping[str, float]], unit: str, source: str) -> N
     caption(source)
 
 
+@described
 def curves(losses: Mapping[str, Sequence[float]]) -> None:
     """Loss curves, and how far each is from the first."""
     style.use()
@@ -64,6 +68,7 @@ def curves(losses: Mapping[str, Sequence[float]]) -> None:
     caption("Computed by the cell above, in float32")
 
 
+@described
 def tensor_parallel() -> None:
     """An MLP's width, shared between two devices."""
     axes = canvas(2.5)

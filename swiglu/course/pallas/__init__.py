@@ -4,6 +4,7 @@ import os
 
 import jax
 
+from swiglu.course import alt_text
 from swiglu.course.pallas.planning import lowered_for_tpu, plan
 from swiglu.course.pallas.profile import gpu_profile, has_tpu, lowered, tpu_profile
 
@@ -12,6 +13,7 @@ __all__ = ["gpu_profile", "lowered", "lowered_for_tpu", "plan", "setup", "tpu_pr
 
 def setup() -> bool:
     """Run TPU kernels on a TPU if there is one, and interpreted on the CPU if not. Returns `interpret` for them."""
+    alt_text.install()
     # By default, JAX takes most of a GPU's memory as it starts.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if has_tpu():

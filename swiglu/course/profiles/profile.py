@@ -22,6 +22,11 @@ Count = Callable[..., float] | Mapping[str, Callable[..., float]]
 METADATA = "swiglu_record"  # Under this key, a cell's output names the record that it showed.
 
 
+def gate_up_flops(tokens: int, hidden: int, width: int) -> int:
+    """The gate and up GEMMs each do one multiplication and one addition per term."""
+    return 4 * tokens * hidden * width
+
+
 def profile(
     name: str,
     build: Callable[..., timing.Contenders],
@@ -167,6 +172,15 @@ class Profile(Result):
     def us(self, contender: str, **where: Any) -> float:
         """The median time."""
         return self.quantiles(contender, **where).median
+
+    def tflops(self, contender: str, flops: Count = gate_up_flops, **where: Any) -> float:
+        """The TFLOP/s at the median time."""
+        return _count(flops, contender, self._one(where)["shape"]) / self.us(contender, **where) / 1e6
+
+    def rate(self, contender: str, flops: Count = gate_up_flops, cublas: str = "cuBLAS alone", **where: Any) -> str:
+        """A GEMM's speed as the field states it: "768 TFLOP/s, 98% of cuBLAS". `cublas` names the bare GEMM."""
+        ours, theirs = (self.tflops(name, flops, **where) for name in (contender, cublas))
+        return f"{ours:.0f} TFLOP/s, {ours / theirs:.0%} of cuBLAS"
 
     def table(self, only: Sequence[str] = (), **where: Any) -> None:
         with _or_note():

@@ -59,6 +59,8 @@ def draw(
         figure, grid = pyplot.subplots(
             down, across, figsize=(_WIDTH_INCHES, down * (height + 0.6) + 0.5), squeeze=False
         )
+        what = "how often each was touched" if counts else "the program that touched each"
+        figure.set_label(f"The elements of {', '.join(tensors)}, coloured by {what}")
         shown: set[int] = set()
         most = max(_counts(shape, accesses).max() for _, shape, accesses in panels)
         for axes, (title, shape, accesses) in zip(grid.flat, panels, strict=False):

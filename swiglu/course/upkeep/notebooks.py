@@ -118,12 +118,15 @@ def _tidy(notebook: NotebookNode, root: Path) -> None:
         cell.metadata.pop("execution", None)
         if cell.cell_type == "code":
             cell.outputs = nbformat.from_dict(_without_paths(cell.outputs, root))
-            if _only_says(cell.source):  # folded in JupyterLab and left out of the site, as the output repeats it
+            if _only_says(cell):  # folded in JupyterLab and left out of the site, as the output repeats it
                 cell.metadata.update(jupyter={"source_hidden": True}, tags=["remove-input"])
 
 
-def _only_says(source: str) -> bool:
-    return source.startswith("say(") and len(ast.parse(source).body) == 1
+def _only_says(cell: NotebookNode) -> bool:
+    """Whether a cell ends with `say` and shows nothing else, so that the rest of it is arithmetic for the text."""
+    if len(cell.outputs) != 1 or not re.search(r"^say\(", cell.source, re.MULTILINE):
+        return False
+    return ast.unparse(ast.parse(cell.source).body[-1]).startswith("say(")
 
 
 def _without_paths(value: object, root: Path) -> object:
