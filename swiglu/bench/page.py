@@ -1,6 +1,7 @@
 """Write performance.md and its charts from the records: `python -m swiglu.bench.page docs`."""
 
 import argparse
+import re
 from pathlib import Path
 
 import matplotlib as mpl
@@ -59,7 +60,14 @@ def load(folder: Path) -> list[Record]:
 
 def markdown(records: list[Record]) -> str:
     sections = [part for record in records for part in _section(record)]
-    return "\n\n".join([INTRODUCTION, *(sections or ["No measurements have been recorded."]), METHOD]) + "\n"
+    text = "\n\n".join([INTRODUCTION, *(sections or ["No measurements have been recorded."]), METHOD]) + "\n"
+    return re.sub(r"^## (.*)$", _with_anchor, text, flags=re.MULTILINE)
+
+
+def _with_anchor(heading: re.Match[str]) -> str:
+    """JupyterLab keeps a heading's capitals in its anchor, and the site does not. An explicit anchor suits both."""
+    anchor = re.sub(r"[^\w\- ]", "", heading[1].lower()).replace(" ", "-")
+    return f'<a id="{anchor}"></a>\n\n{heading[0]}'
 
 
 def _section(record: Record) -> list[str]:

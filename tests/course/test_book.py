@@ -49,7 +49,7 @@ def test_relative_links_lead_somewhere(path):
             assert Path(target).name.startswith(number[0]), label
 
 
-@each_page
+@pytest.mark.parametrize("path", [*PAGES, *sorted(CHAPTERS.parent.glob("docs/*.md"))], ids=lambda path: path.stem)
 def test_a_link_to_a_section_works_in_jupyterlab(path):
     """JupyterLab keeps a heading's capitals in its anchor, and the site does not. An explicit anchor suits both."""
     for target, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", prose(path)):
