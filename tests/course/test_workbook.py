@@ -1,6 +1,5 @@
 """A reader's copy of the chapters, and the record of what they have passed."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -74,9 +73,7 @@ def solved(id):
 @pytest.mark.parametrize("in_notebook", [True, False])
 def test_progress_counts_what_passed_in_a_notebook(tmp_path, monkeypatch, capsys, in_notebook):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "ipykernel", sys)
-    if not in_notebook:
-        monkeypatch.delitem(sys.modules, "ipykernel")
+    monkeypatch.setattr("IPython.get_ipython", lambda: object() if in_notebook else None)
     assert course.check("01.1", solved("01.1")).status == "passed"
     assert course.check("01.2", lambda *args: None).status == "failed"
     capsys.readouterr()

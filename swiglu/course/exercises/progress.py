@@ -11,7 +11,7 @@ SOLUTIONS = (Path("solutions"), Path(__file__).parents[3] / "chapters" / "soluti
 
 def note_passed(id: str) -> None:
     """Only a check in a notebook counts, so that a script or a test leaves no files where it runs."""
-    if "ipykernel" not in sys.modules:
+    if "IPython" not in sys.modules or sys.modules["IPython"].get_ipython() is None:
         return
     try:
         PASSED.mkdir(exist_ok=True)
