@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from swiglu.torch_internals import has_global_hook, is_dtensor, is_hooked, is_stand_in, weight_and_bias
 
 WeightAndBias = tuple[Tensor, Tensor | None]
-_PLAIN = (nn.Parameter, Tensor)
+PLAIN_TENSORS = (nn.Parameter, Tensor)
 
 # It may have been replaced before this import. A wrapper can copy a function's name, but not its globals.
 _is_torchs = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
@@ -28,7 +28,7 @@ def linear_parameters(layer: nn.Module, any_weight: bool = True) -> WeightAndBia
     if "forward" in layer.__dict__ and not has_own_forward(layer):
         return None
     weight, _ = parameters = weight_and_bias(layer)
-    is_plain = any_weight or type(weight) in _PLAIN or is_dtensor(weight) or is_stand_in(weight)
+    is_plain = any_weight or type(weight) in PLAIN_TENSORS or is_dtensor(weight) or is_stand_in(weight)
     return parameters if is_plain else None
 
 

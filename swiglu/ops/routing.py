@@ -3,17 +3,17 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from swiglu.formats import FP8
 from swiglu.kernels import plans
+from swiglu.modules import PLAIN_TENSORS
 from swiglu.ops.library import OPS
 from swiglu.ops.operator import Op, S, T
 from swiglu.torch_internals import einsum, is_dtensor, is_watched_unseen_by_guards, jagged_dim, jagged_like
 
 _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
-_PLAIN = (nn.Parameter, Tensor)
 
 
 def route(op: type[Op[T, S, Any]], t: T, o: S) -> Tensor:
@@ -76,7 +76,8 @@ def _autocast(op: type[Op[T, S, Any]], t: T) -> T:
 
 
 def _is_cached_by_autocast(operand: Tensor) -> bool:
-    return type(operand) in _PLAIN and operand.dtype is torch.float32 and operand.requires_grad and operand.is_leaf
+    is_trained = operand.requires_grad and operand.is_leaf
+    return type(operand) in PLAIN_TENSORS and operand.dtype is torch.float32 and is_trained
 
 
 def _on_nested(op: type[Op[T, S, Any]], t: Any, o: S) -> Tensor:
