@@ -62,7 +62,7 @@ def sweep(
 def roofline(
     points: Mapping[str, Sequence[tuple[float, float]]], *, source: str, roof: Roof = H100, title: str = ""
 ) -> None:
-    """Each contender's (FLOP a byte, TFLOP/s) points, under the limits of memory and of arithmetic.
+    """Each contender's (FLOPs per byte, TFLOP/s) points, under the limits of memory and of arithmetic.
 
     Args:
         points: {contender: [(arithmetic intensity, TFLOP/s), ...]}.
@@ -79,7 +79,7 @@ def roofline(
     axes.plot(xs, [min(peak, x * bandwidth) for x in xs], color=style.INK, linewidth=1.2, label=label)
     for index, (contender, own) in enumerate(points.items()):
         axes.plot(*zip(*own, strict=True), _marker(index), fillstyle="none", markersize=8, mew=1.6, label=contender)
-    axes.set(xscale="log", yscale="log", xlabel="arithmetic intensity, FLOP a byte", ylabel="TFLOP/s")
+    axes.set(xscale="log", yscale="log", xlabel="arithmetic intensity, FLOPs per byte", ylabel="TFLOP/s")
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     plain_log_ticks(axes)
     axes.legend(loc="lower right")

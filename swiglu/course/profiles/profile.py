@@ -161,7 +161,7 @@ class Profile(Result):
 
     def __init__(self, outcome: records.Outcome, wall: bool) -> None:
         super().__init__(outcome)
-        self._unit = "wall time a call, µs" if wall else "device time, µs"
+        self._unit = "wall time per call, µs" if wall else "device time, µs"
 
     def quantiles(self, contender: str, **where: Any) -> timing.Quantiles:
         row = self._one(where)
