@@ -3,12 +3,14 @@
 from swiglu import flex, nn, reference
 from swiglu.activation import Activation
 from swiglu.functional import experts, gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
+from swiglu.lora import LoRA
 from swiglu.patching import patch, unpatch
 
 __version__ = "0.3.0.dev0"
 
 __all__ = [
     "Activation",
+    "LoRA",
     "experts",
     "flex",
     "gate_up",

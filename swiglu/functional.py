@@ -1,11 +1,15 @@
 """The public functions. Each names its arguments as an op's operands and options, and hands them to that op."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import Tensor
 
 from swiglu.activation import PRESETS, Activation, resolve
 from swiglu.formats import FlexTensor
 from swiglu.layout import LAYOUTS, Layout
 from swiglu.layout import check as check_layout
+from swiglu.lora import LoRA, by_projection
 from swiglu.ops import elementwise
 from swiglu.ops import gate_up as gate_up_op
 from swiglu.ops import mlp as mlp_op
@@ -14,6 +18,8 @@ from swiglu.ops.elementwise import Options, Swiglu
 from swiglu.ops.experts import layer as experts_op
 from swiglu.ops.experts.layer import Experts
 from swiglu.ops.gate_up import GateUp
+from swiglu.ops.lora import experts as lora_experts
+from swiglu.ops.lora import mlp as lora_mlp
 from swiglu.ops.mlp import Mlp
 from swiglu.ops.recompute import Recompute
 from swiglu.ops.routing import route
@@ -122,6 +128,7 @@ def mlp(
     b_down: Tensor | None = None,
     *,
     activation: str | Activation = "silu",
+    lora: Mapping[str, LoRA] | None = None,
     recompute: bool = False,
     backend: str | None = None,
 ) -> Tensor:
@@ -136,11 +143,12 @@ def mlp(
         b_up: Up's bias, [width], or None.
         b_down: The down projection's bias, [out], or None.
         activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        lora: A `LoRA` for any of `"gate"`, `"up"` and `"down"`.
         recompute: Save only `x`, and work in chunks. The step does eleven GEMMs' work in place of nine.
         backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
     operands = mlp_op.Operands(x, w_gate, w_up, b_gate, b_up, w_down, b_down)
-    return _mlp(operands, _options(activation, None, backend), recompute)
+    return _mlp(operands, _options(activation, None, backend), recompute, lora)
 
 
 def mlp_packed(
@@ -152,6 +160,7 @@ def mlp_packed(
     *,
     layout: Layout,
     activation: str | Activation = "silu",
+    lora: Mapping[str, LoRA] | None = None,
     recompute: bool = False,
     backend: str | None = None,
 ) -> Tensor:
@@ -166,20 +175,30 @@ def mlp_packed(
         layout: The order of the rows of `w` and `b`: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the gate at even
             indices.
         activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        lora: A `LoRA` for `"gate_up"`, for `"down"` or for both.
         recompute: Save only `x`, and work in chunks. The step does eleven GEMMs' work in place of nine.
         backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
     check_layout(layout)
     operands = mlp_op.Operands(x, w, None, b, None, w_down, b_down)
-    return _mlp(operands, _options(activation, layout, backend), recompute)
+    return _mlp(operands, _options(activation, layout, backend), recompute, lora)
 
 
-def _mlp(operands: mlp_op.Operands, options: Options, recompute: bool) -> Tensor:
+def _mlp(operands: mlp_op.Operands, options: Options, recompute: bool, lora: Mapping[str, LoRA] | None) -> Tensor:
     """`Mlp.apply` goes on to choose between its own op, and two autograd nodes for training."""
-    if recompute is False:
+    if recompute is False and lora is None:
         return route(Mlp, operands, options)
     flag("recompute", recompute)
+    if lora is not None and any(adapters := by_projection(lora, packed=options.layout is not None)):
+        (a, b, scale, p), (a_up, b_up, up_scale, up_p), (a_down, b_down, down_scale, down_p) = _filled(adapters)
+        adapted = lora_mlp.Operands(*operands[:7], a, a_up, b, b_up, a_down, b_down)
+        settings = lora_mlp.Options(*options, bool(recompute), (scale, up_scale, down_scale), (p, up_p, down_p))
+        return route(lora_mlp.LoraMlp, adapted, settings)
     return route(Recompute, operands.for_training(), options) if recompute else route(Mlp, operands, options)
+
+
+def _filled(adapters: list[LoRA | None]) -> list[tuple[Any, Any, float, float]]:
+    return [(None, None, 1.0, 0.0) if each is None else each for each in adapters]
 
 
 def experts(
@@ -193,6 +212,7 @@ def experts(
     *,
     layout: Layout,
     activation: str | Activation = "silu",
+    lora: Mapping[str, LoRA] | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """A mixture of experts: for each token, the weighted sum of `mlp_packed` with each of its k chosen experts.
@@ -211,13 +231,21 @@ def experts(
         layout: The order of each expert's rows of `w` and `b`: `"gate_up"`, `"up_gate"`, or `"interleaved"` with the
             gate at even indices.
         activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
+        lora: A `LoRA` for `"gate_up"`, for `"down"` or for both, with two matrices for each expert, and no dropout.
         backend: `"torch"`, `"triton"`, `"cute"`, or None for the fastest. A step that the named backend has no kernel
             for goes to the fastest that has one.
     """
     if layout not in LAYOUTS:
         check_layout(layout)
     operands = experts_op.Operands(x, index, weights, w, w_down, b, b_down)
-    return route(Experts, operands, _options(activation, layout, backend))
+    options = _options(activation, layout, backend)
+    if lora is not None and any(adapters := by_projection(lora, packed=True)):
+        (a, b, scale, p), _, (a_down, b_down, down_scale, down_p) = _filled(adapters)
+        if p or down_p:
+            raise ValueError("experts takes no adapter with dropout, as PEFT does not: pass dropout=0")
+        adapted = lora_experts.Operands(*operands, a, b, a_down, b_down)
+        return route(lora_experts.LoraExperts, adapted, lora_experts.Options(*options, (scale, 1.0, down_scale)))
+    return route(Experts, operands, options)
 
 
 def mlp_fp8(

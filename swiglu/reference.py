@@ -43,7 +43,7 @@ def experts(
     # These are masks and not factors of zero, so that a NaN reaches only the tokens and experts that it belongs to.
     h = _each_linear(torch.where(is_used, rows(x), 0), w, b)
     by_expert = _each_linear(swiglu_packed(h, layout=layout, activation=activation), w_down, b_down)
-    share = torch.where(is_chosen, _widen(rows(weights)), 0).sum(2, keepdim=True)
+    share = torch.where(is_chosen, upcast(rows(weights)), 0).sum(2, keepdim=True)
     out = torch.where(is_used, share * by_expert, 0).sum(0)
     return out.to(by_expert.dtype).reshape(*x.shape[:-1], w_down.shape[1])
 
@@ -62,22 +62,23 @@ def gate_gradient(dy: Tensor, gate: Tensor, up: Tensor, activation: Activation) 
     """dy · act′(gate) · (up + up_offset), and zero where the gate was capped. Not yet rounded."""
     g, u = _operands(gate, up, activation)
     d_gate = _slope(g, activation) * u * dy
-    return d_gate if activation.limit is None else d_gate.masked_fill(_widen(gate) > activation.limit, 0)
+    return d_gate if activation.limit is None else d_gate.masked_fill(upcast(gate) > activation.limit, 0)
 
 
 def up_gradient(dy: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """dy · act(gate), and zero where up was clamped. Not yet rounded."""
     g, _ = _operands(gate, up, activation)
     d_up = _act(g, activation) * dy
-    return d_up if activation.limit is None else d_up.masked_fill(_widen(up).abs() > activation.limit, 0)
+    return d_up if activation.limit is None else d_up.masked_fill(upcast(up).abs() > activation.limit, 0)
 
 
-def _widen(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
+    """`x` in the dtype that sums and activations are computed in."""
     return x if x.dtype == torch.float64 else x.float()
 
 
 def _operands(gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
-    g, u = _widen(gate), _widen(up)
+    g, u = upcast(gate), upcast(up)
     if (limit := activation.limit) is not None:
         # Not torch.clamp: whether that passes the gradient of a value exactly at the limit depends on torch's version.
         g, u = g.masked_fill(g > limit, limit), u.masked_fill(u > limit, limit).masked_fill(u < -limit, -limit)

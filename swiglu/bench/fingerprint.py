@@ -43,8 +43,8 @@ class Kernels:
 # These are the kernels that a call on CUDA tensors can reach, and those that `swiglu.jax` can reach on a GPU.
 KERNELS = Kernels(_FOLDER, without=("pallas", "interpreter"))
 JAX_KERNELS = Kernels(_FOLDER / "pallas", without=("tpu",))
-# A dense op reaches none of the kernels for routed experts, so work on those leaves its records as they are.
-DENSE_KERNELS = Kernels(_FOLDER, without=(*KERNELS.without, "experts", "*grouped*"))
+# A dense op reaches none of the kernels for routed experts or adapters, so work on those keeps its records.
+DENSE_KERNELS = Kernels(_FOLDER, without=(*KERNELS.without, "experts", "*grouped*", "lora"))
 
 
 def digest(texts: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ expert has no row. The rows past the last group are never written, and what they
 
 Only the device knows the groups' sizes. So every shape here follows from the numbers of slots and of experts alone.
 Weights may have any strides. Every other operand is contiguous, except that x and d_out may have any strides too.
+A GEMM that is given u and a factor adds u[row] · factor[its expert] to its accumulator, as the dense ones do.
 """
 
 from typing import Annotated, NamedTuple
@@ -78,17 +79,23 @@ class GroupedGateUp(NamedTuple):
     tile_count: Annotated[Tensor, Axes("count")]
     tiles: Annotated[Tensor, Axes("tiles")]
     tokens: Annotated[Tensor, Axes("rows")]
+    u: Annotated[Tensor | None, Axes("rows rank")] = None
+    factor_gate: Annotated[Tensor | None, Axes("experts rank gate")] = None
+    factor_up: Annotated[Tensor | None, Axes("experts rank up")] = None
 
 
 class GroupedLinear(NamedTuple):
-    """out[row] = x[row] · w[its expert]ᵀ. It is the down projection, and with w transposed it is the input's dgrad."""
+    """out[row] = x[row] · w[its expert]ᵀ: the down projection, the input's dgrad, or an adapter's skinny GEMM."""
 
-    x: Annotated[Tensor, Axes("rows in")]  # It is contiguous.
+    x: Annotated[Tensor, Axes("rows_or_tokens in")]  # Given `tokens`, it is gathered. Otherwise it is contiguous.
     w: Annotated[Tensor, Axes("experts out in")]
     out: Annotated[Tensor, Axes("rows out")]
     offsets: Annotated[Tensor, Axes("offsets")]
     tile_count: Annotated[Tensor, Axes("count")]
     tiles: Annotated[Tensor, Axes("tiles")]
+    tokens: Annotated[Tensor | None, Axes("rows")] = None
+    u: Annotated[Tensor | None, Axes("rows rank")] = None
+    factor: Annotated[Tensor | None, Axes("experts rank out")] = None
 
 
 class Combine(NamedTuple):
@@ -127,6 +134,8 @@ class GroupedDownBackward(NamedTuple):
     tiles: Annotated[Tensor, Axes("tiles")]
     slots: Annotated[Tensor, Axes("rows")]
     tokens: Annotated[Tensor, Axes("rows")]
+    u: Annotated[Tensor | None, Axes("rows rank")] = None
+    factor: Annotated[Tensor | None, Axes("experts rank width")] = None
 
 
 class WeightsGradient(NamedTuple):
@@ -141,13 +150,19 @@ class WeightsGradient(NamedTuple):
 
 
 class GroupedWgrad(NamedTuple):
-    """out[e] = Σ by_row[row]ᵀ · by_token[its token] over e's group, which is zero for an empty group."""
+    """out[e] = Σ by_row[row]ᵀ · by_token[its token] over e's group, which is zero for an empty group.
+
+    An adapter's wgrad may have two differences. Without `tokens`, `by_token` is already in the rows' order. With
+    `weights` and `slots`, each row counts times its routing weight.
+    """
 
     by_row: Annotated[Tensor, Axes("rows m")]
     by_token: Annotated[Tensor, Axes("tokens n")]  # It may have any strides.
     out: Annotated[Tensor, Axes("experts m n")]  # It is contiguous, or its `mT` is.
     offsets: Annotated[Tensor, Axes("offsets")]
-    tokens: Annotated[Tensor, Axes("rows")]
+    tokens: Annotated[Tensor | None, Axes("rows")]
+    weights: Annotated[Tensor | None, Axes("tokens k")] = None
+    slots: Annotated[Tensor | None, Axes("rows")] = None
 
 
 class BiasGradient(NamedTuple):

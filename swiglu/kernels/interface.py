@@ -2,6 +2,9 @@
 
 Outputs are operands too, which the caller has allocated. A launcher only ever gets operands with the signature that it
 was planned for: the same shapes, strides, dtypes, device, and addresses modulo 16.
+
+A GEMM may take an adapter: it then adds u · factor to its accumulator, as more steps along K. Both are contiguous, and
+their rank is a multiple of 16. `swiglu/lora.py` says what they are.
 """
 
 import functools
@@ -13,7 +16,7 @@ import torch
 from torch import Tensor
 
 from swiglu.activation import Activation
-from swiglu.kernels import grouped
+from swiglu.kernels import grouped, lora
 from swiglu.layout import addressable, rows
 from swiglu.operands import Axes, given_besides
 
@@ -67,6 +70,9 @@ class GateUp(NamedTuple):
     n_tokens: Annotated[Tensor | None, Axes("")] = None
     actual_scale: Annotated[Tensor | None, Axes("")] = None
     checksum: Annotated[Tensor | None, Axes("")] = None
+    u: Annotated[Tensor | None, Axes("... rank")] = None
+    factor_gate: Annotated[Tensor | None, Axes("rank gate")] = None
+    factor_up: Annotated[Tensor | None, Axes("rank up")] = None
 
 
 class DownBackward(NamedTuple):
@@ -79,6 +85,8 @@ class DownBackward(NamedTuple):
     d_gate: Annotated[Tensor, Axes("... gate")]
     d_up: Annotated[Tensor | None, Axes("... up")]
     y: Annotated[Tensor | None, Axes("... width")]
+    u: Annotated[Tensor | None, Axes("... rank")] = None
+    factor: Annotated[Tensor | None, Axes("rank width")] = None
 
 
 class Quantize(NamedTuple):
@@ -126,6 +134,11 @@ class Options(NamedTuple):
     layout: str | None
     quantization: Quantization | None = None
     only_if_faster: bool = False  # A fused GEMM is to refuse a shape at which cuBLAS and an elementwise kernel win.
+
+
+def rank_of(operands: Any) -> int:
+    """The padded rank of a GEMM's adapter, which is 0 if it has none."""
+    return 0 if operands.u is None else operands.u.shape[-1]
 
 
 def tma_can_store(operands: GateUp, options: Options) -> bool:
@@ -180,6 +193,10 @@ class Backend(Protocol):
 
     def quantize_rows(self, operands: QuantizeRows, options: Options) -> Plan[QuantizeRows]:
         """The planner is in triton/quantize_rows.py."""
+        return _NO_KERNEL
+
+    def lora_pack(self, operands: lora.Pack, pieces: list[lora.Piece], unpack: bool) -> Plan[lora.Pack]:
+        """It writes these pieces of the factors, or with `unpack` their matrices. The planner is in triton/lora.py."""
         return _NO_KERNEL
 
     # The rest are for `swiglu.experts`. Their planners are in triton/experts/, and in cute/gemm/ for the GEMMs.

@@ -16,7 +16,8 @@ class Launcher(ABC):
     """
 
     def __init__(self, operands: Any, layout: str | None) -> None:
-        self.layout, self.device = layout, operands[0].get_device()  # The device of a CPU tensor is -1.
+        self.layout = layout
+        self.device = next(t for t in operands if t is not None).get_device()  # The device of a CPU tensor is -1.
         self.names: list[str] = []  # The views that exist.
         self.sources: list[tuple[int, int]] = []  # For each, the operand that it lies in, and its offset in bytes.
         for i, (name, view) in enumerate(unpacked(operands, layout)._asdict().items()):

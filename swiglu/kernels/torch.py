@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from swiglu import formats, reference
-from swiglu.kernels import grouped, torch_grouped
+from swiglu.kernels import grouped, lora, torch_grouped
 from swiglu.kernels.interface import Activate, ActivateBackward, Backend, Options, Plan, Quantize, QuantizeRows, takes
 from swiglu.operands import unpacked
 
@@ -79,6 +79,12 @@ def quantize_rows(options: Options, operands: QuantizeRows) -> None:
     y.copy_(formats.downcast(x.float() * (1 / scale), y.dtype, saturate=True))
 
 
+def lora_pack(pieces: list[lora.Piece], unpack: bool, operands: lora.Pack) -> None:
+    dtype = getattr(operands, pieces[0].factor).dtype
+    for name, value in (lora.unpacked(operands, pieces) if unpack else lora.packed(operands, pieces, dtype)).items():
+        getattr(operands, name).copy_(value)
+
+
 class TorchBackend(Backend):
     @staticmethod
     @takes("gate", "up", "y")
@@ -101,16 +107,20 @@ class TorchBackend(Backend):
         return partial(quantize_rows, options)
 
     @staticmethod
+    def lora_pack(operands: lora.Pack, pieces: list[lora.Piece], unpack: bool) -> Plan[lora.Pack]:
+        return partial(lora_pack, pieces, unpack)
+
+    @staticmethod
     def sort(operands: grouped.Sort, experts: int) -> Plan[grouped.Sort]:
         return partial(torch_grouped.sort, experts)
 
     @staticmethod
-    @takes("x", "w_gate", "b_gate", "y", "h_gate", "offsets", "tile_count", "tiles", "tokens")
+    @takes("x", "w_gate", "b_gate", "y", "h_gate", "u", "factor_gate", *grouped.Routing._fields)
     def grouped_gate_up(operands: grouped.GroupedGateUp, options: Options) -> Plan[grouped.GroupedGateUp]:
         return partial(torch_grouped.gate_up, options)
 
     @staticmethod
-    @takes("x", "w", "out", "offsets", "tile_count", "tiles")
+    @takes("x", "w", "out", "u", "factor", *grouped.Routing._fields)
     def grouped_linear(operands: grouped.GroupedLinear, options: Options) -> Plan[grouped.GroupedLinear]:
         return torch_grouped.linear
 
@@ -120,7 +130,7 @@ class TorchBackend(Backend):
         return torch_grouped.combine
 
     @staticmethod
-    @takes("d_out", "w_down", "gate", "weights", "d_gate", "y", "partials", *grouped.Routing._fields)
+    @takes("d_out", "w_down", "gate", "weights", "d_gate", "y", "partials", "u", "factor", *grouped.Routing._fields)
     def grouped_down_backward(
         operands: grouped.GroupedDownBackward, options: Options
     ) -> Plan[grouped.GroupedDownBackward]:
@@ -132,7 +142,7 @@ class TorchBackend(Backend):
         return torch_grouped.weights_gradient
 
     @staticmethod
-    @takes("by_row", "by_token", "out", "offsets", "tokens")
+    @takes("by_row", "by_token", "out", "weights", *grouped.Routing._fields)
     def grouped_wgrad(operands: grouped.GroupedWgrad) -> Plan[grouped.GroupedWgrad]:
         return torch_grouped.wgrad
 

@@ -17,6 +17,7 @@ from swiglu import reference
 from swiglu.kernels import grouped
 from swiglu.kernels.interface import Options
 from swiglu.layout import pack, split
+from swiglu.reference import upcast
 
 
 class Block(NamedTuple):
@@ -70,14 +71,11 @@ def _with_spare_row(matrix: Tensor) -> Tensor:
     return _padded(matrix, len(matrix) + 1, matrix.shape[1])
 
 
-def _gather(source: Tensor, by_row: Tensor, slots: int) -> Callable[[Block], Tensor]:
-    """What gives a block its rows of `source`, given each row's token or slot."""
+def _gather(source: Tensor, by_row: Tensor | None, slots: int) -> Callable[[Block], Tensor]:
+    """What gives a block its rows of `source`, given each row's token or slot, or None if it is in the rows' order."""
+    by_row = torch.arange(slots, device=source.device) if by_row is None else by_row
     source, by_row = _with_spare_row(source), torch.cat((by_row[:slots], by_row.new_full((1,), len(source)))).long()
     return lambda block: source[by_row[block.rows]]
-
-
-def _widen(t: Tensor) -> Tensor:
-    return t.to(torch.promote_types(t.dtype, torch.float32))
 
 
 def _without_autocast(t: Tensor) -> Any:
@@ -85,12 +83,16 @@ def _without_autocast(t: Tensor) -> Any:
     return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext()
 
 
-def _linear(x: Callable[[Block], Tensor], w: Tensor, b: Tensor | None, offsets: Tensor, slots: int) -> Tensor:
-    """Each row times its expert's matrix. The rows past the last group are zeros."""
-    out = w.new_zeros((slots + 1, w.shape[1]))
+def _linear(x: Tensor, w: Tensor, b: Tensor | None, factor: Tensor | None, t: Any, slots: int) -> Tensor:
+    """Each row times its expert's matrix, with the routing and u of `t`. The rows past the last group are zeros."""
+    out, x_of = w.new_zeros((slots + 1, w.shape[1])), _gather(x, t.tokens, slots)
+    u = None if t.u is None else _with_spare_row(t.u)
     with _without_autocast(w):
-        for block in blocks(offsets, slots, len(w)):
-            out[block.rows] = F.linear(x(block), w[block.expert][0], None if b is None else b[block.expert][0])
+        for block in blocks(t.offsets, slots, len(w)):
+            start = None if b is None else b[block.expert][0]
+            if u is not None and factor is not None:
+                start = F.linear(u[block.rows], factor[block.expert][0].T, start)
+            out[block.rows] = F.linear(x_of(block), w[block.expert][0], start)
     return out[:slots]
 
 
@@ -120,25 +122,24 @@ def sort(experts: int, t: grouped.Sort) -> None:
 
 def gate_up(options: Options, t: grouped.GroupedGateUp) -> None:
     assert options.layout is not None and options.activation is not None
-    h = _linear(_gather(t.x, t.tokens, len(t.y)), t.w_gate, t.b_gate, t.offsets, len(t.y))
+    h = _linear(t.x, t.w_gate, t.b_gate, t.factor_gate, t, len(t.y))
     t.y.copy_(reference.product(*split(h, options.layout), options.activation))
     if t.h_gate is not None:
         t.h_gate.copy_(h)
 
 
 def linear(t: grouped.GroupedLinear) -> None:
-    x = _with_spare_row(t.x)
-    t.out.copy_(_linear(lambda block: x[block.rows], t.w, None, t.offsets, len(t.x)))
+    t.out.copy_(_linear(t.x, t.w, None, t.factor, t, len(t.out)))
 
 
 def _bias_of(b: Tensor, index: Tensor, has_row: Tensor) -> Tensor:
-    return _widen(_with_spare_row(b)[torch.where(has_row, index, len(b))])
+    return upcast(_with_spare_row(b)[torch.where(has_row, index, len(b))])
 
 
 def combine(t: grouped.Combine) -> None:
-    tokens, total = len(t.out), _widen(torch.zeros_like(t.out))
+    tokens, total = len(t.out), upcast(torch.zeros_like(t.out))
     for j, rows in enumerate(t.rows[: len(t.x)].view(tokens, len(t.x) // max(tokens, 1)).long().unbind(1)):
-        term, has_row = _widen(t.x[rows.clamp(min=0)]), rows >= 0
+        term, has_row = upcast(t.x[rows.clamp(min=0)]), rows >= 0
         if t.b is not None and t.index is not None:
             term = term + _bias_of(t.b, t.index[:, j], has_row)
         if t.weights is not None:
@@ -150,7 +151,7 @@ def combine(t: grouped.Combine) -> None:
 def down_backward(options: Options, t: grouped.GroupedDownBackward) -> None:
     assert options.layout is not None and options.activation is not None
     count = len(t.gate)
-    dy = _widen(_linear(_gather(t.d_out, t.tokens, count), t.w_down.mT, None, t.offsets, count))
+    dy = upcast(_linear(t.d_out, t.w_down.mT, None, t.factor, t, count))
     # The rows past the last group hold anything, so their slots are kept in range and their gradients are masked.
     weight = t.weights.reshape(count, 1)[t.slots[:count].clamp(0, count - 1).long()]
     is_written = torch.arange(count, device=dy.device)[:, None] < t.offsets[len(t.w_down)]
@@ -175,14 +176,21 @@ def weights_gradient(t: grouped.WeightsGradient) -> None:
 
 
 def wgrad(t: grouped.GroupedWgrad) -> None:
-    by_row, by_token = _with_spare_row(t.by_row), _gather(t.by_token, t.tokens, len(t.by_row))
-    _sum_groups(lambda block: _widen(by_row[block.rows]).T @ _widen(by_token(block)), t.out, t.offsets, len(t.by_row))
+    count = len(t.by_row)
+    by_row, by_token = _with_spare_row(t.by_row), _gather(t.by_token, t.tokens, count)
+    weight = None if t.weights is None else _gather(t.weights.reshape(count, 1), t.slots, count)
+
+    def term(block: Block) -> Tensor:
+        left = upcast(by_row[block.rows])
+        return (left if weight is None else left * weight(block)).T @ upcast(by_token(block))
+
+    _sum_groups(term, t.out, t.offsets, count)
 
 
 def bias_gradient(t: grouped.BiasGradient) -> None:
     if t.weights is None:
         by_row = _with_spare_row(t.d)
-        return _sum_groups(lambda block: _widen(by_row[block.rows]).sum(0), t.out, t.offsets, len(t.d))
+        return _sum_groups(lambda block: upcast(by_row[block.rows]).sum(0), t.out, t.offsets, len(t.d))
     count = t.weights.numel()
     d, weight = _gather(t.d, t.tokens, count), _gather(t.weights.reshape(count, 1), t.slots, count)
-    _sum_groups(lambda block: (_widen(d(block)) * weight(block)).sum(0), t.out, t.offsets, count)
+    _sum_groups(lambda block: (upcast(d(block)) * weight(block)).sum(0), t.out, t.offsets, count)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swiglu import lora
 from swiglu.operands import Field
 from swiglu.torch_internals import is_dtensor
 
@@ -62,6 +63,8 @@ def beside(name: str, x: Any, other_name: str, other: Any, same_dtype: bool = Tr
 
 def _public_name(field: Field, layout: str | None) -> str:
     """What the public functions call this operand: `w` is `w_gate` unless it is packed, and `w_scale` is `w.scale`."""
+    if field.name.startswith("lora_"):
+        return lora.public_name(field.name, packed=layout is not None)
     if "gate" in field.axes and layout is None and not field.name.endswith("_scale"):
         return f"{field.name}_gate"
     return _PUBLIC_NAMES.get(field.name, field.name)

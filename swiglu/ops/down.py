@@ -7,20 +7,17 @@ rebuilds y on the way to h's gradient. As a node of its own, it lets go of h bef
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from swiglu import torch_internals
 from swiglu.activation import Activation
 from swiglu.kernels import backends, interface
 from swiglu.kernels.interface import ActivateBackward, Launch, Refusal
-from swiglu.layout import rows
 from swiglu.operands import Axes, require_only
 from swiglu.ops import elementwise, gemm
 from swiglu.ops.elementwise import Options, Swiglu, SwigluBackward
 from swiglu.ops.library import register
-from swiglu.ops.operator import Allocator, ByName, Op, present, saved, scatter
+from swiglu.ops.operator import Allocator, ByName, Op, contiguous, present, saved, scatter
 
 
 class Operands(NamedTuple):
@@ -29,6 +26,10 @@ class Operands(NamedTuple):
     h_up: Annotated[Tensor | None, Axes("... up")]
     w_down: Annotated[Tensor, Axes("out width")]
     b_down: Annotated[Tensor | None, Axes("out", summand=True)]
+    # An adapter adds u · factor_b, where u is y · factor_aᵀ. Like y, it is detached, and this op answers for it.
+    u: Annotated[Tensor | None, Axes("... rank")] = None
+    factor_a: Annotated[Tensor | None, Axes("rank width")] = None
+    factor_b: Annotated[Tensor | None, Axes("rank out")] = None
 
 
 @register
@@ -39,7 +40,7 @@ class Down(Op[Operands, Options, Tensor]):
         self.new_out = Allocator(self.allocate(t, o)).new
 
     def run(self, t: Operands) -> Tensor:
-        return gemm.linear(t.y, t.w_down, t.b_down, out=self.new_out(t.y))
+        return gemm.adapted_linear(t.y, t.w_down, t.b_down, t.u, t.factor_b, out=self.new_out(t.y))
 
     @staticmethod
     def allocate(t: Operands, o: Options) -> Tensor:
@@ -47,29 +48,41 @@ class Down(Op[Operands, Options, Tensor]):
 
     @classmethod
     def in_torch(cls, t: Operands, o: Options) -> Tensor:
-        return F.linear(Swiglu.in_torch(elementwise.Operands(t.h, t.h_up), o), t.w_down, t.b_down)
+        y = Swiglu.in_torch(elementwise.Operands(t.h, t.h_up), o)
+        return gemm.adapted_linear(y, t.w_down, t.b_down, t.u, t.factor_b)
 
     @staticmethod
     def flops(t: Operands, o: Options) -> int:
-        return gemm.flops(t.y, t.w_down)
+        return gemm.flops(t.y, t.w_down, t.factor_b)
 
     @staticmethod
     def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
-        return {"h": t.h, "h_up": t.h_up, "w_down": t.w_down}
+        return {"h": t.h, "h_up": t.h_up, "w_down": t.w_down, "u": t.u, "factor_a": t.factor_a, "factor_b": t.factor_b}
 
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
-        t, dh, dh_up, y = BackwardOperands(grads[0], **saved(ctx)), None, None, None
+        kept, d_out, want_y = saved(ctx), grads[0], bool(wanted.w_down or wanted.factor_a)
+        u, factor_b, du, dh, dh_up, y = kept["u"], kept["factor_b"], None, None, None, None
+        if u is not None:
+            d_out = d_out.contiguous()  # A sum's gradient is an expanded scalar, which each GEMM would copy.
+            du = gemm.linear(d_out, factor_b, None).to(d_out.dtype)  # A backward under autocast could change the dtype.
+        t = BackwardOperands(d_out, kept.pop("h"), kept.pop("h_up"), kept["w_down"], du, kept["factor_a"])
         if wanted.h or wanted.h_up:
-            outputs = DownBackward.call(t, BackwardOptions(*o, want_y=bool(wanted.w_down)))
-            dh, dh_up, y = scatter(outputs, (True, o.layout is None, wanted.w_down))
-        elif wanted.w_down:
+            outputs = DownBackward.call(t, BackwardOptions(*o, want_y))
+            dh, dh_up, y = scatter(outputs, (True, o.layout is None, want_y))
+        elif want_y:
             y = Swiglu.call(elementwise.Operands(t.h, t.h_up), o)
         # The step's peak of memory is here, so h is freed before the weight gradient is allocated.
         del t
         torch_internals.release_saved_tensors(ctx)
-        dw_down, db_down = gemm.wgrad(grads[0], y, wanted.w_down), gemm.bias_gradient(grads[0], wanted.b_down)
-        return {"h": dh, "h_up": dh_up, "w_down": dw_down, "b_down": db_down}
+        return {
+            "h": dh,
+            "h_up": dh_up,
+            "w_down": gemm.wgrad(d_out, y, wanted.w_down),
+            "b_down": gemm.bias_gradient(d_out, wanted.b_down),
+            "factor_a": gemm.wgrad(du, y, wanted.factor_a),
+            "factor_b": gemm.wgrad(u, d_out, wanted.factor_b),
+        }
 
 
 def plan_down_backward(t: interface.DownBackward, o: Options) -> Launch[interface.DownBackward]:
@@ -83,12 +96,12 @@ class Unfused:
     """cuBLAS, and then the elementwise kernel."""
 
     def __init__(self, t: interface.DownBackward, o: Options) -> None:
-        require_only(t, ("d_out", "w_down", "gate", "up", "d_gate", "d_up", "y"), "the unfused dgrad")
+        require_only(t, ("d_out", "w_down", "gate", "up", "d_gate", "d_up", "y", "u", "factor"), "the unfused dgrad")
         self.activate_backward = elementwise.plan_activate_backward(self._activate_operands(t), o)
 
     def __call__(self, t: interface.DownBackward) -> None:
         operands = self._activate_operands(t)
-        torch.mm(gemm.matrix(t.d_out), gemm.matrix(t.w_down), out=rows(operands.dy))
+        gemm.adapted_linear(t.d_out, t.w_down.T, None, t.u, t.factor, out=operands.dy)
         self.activate_backward(operands)
 
     @staticmethod
@@ -106,6 +119,8 @@ class BackwardOperands(NamedTuple):
     h: Annotated[Tensor, Axes("... gate")]
     h_up: Annotated[Tensor | None, Axes("... up")]
     w_down: Annotated[Tensor, Axes("out width")]
+    du: Annotated[Tensor | None, Axes("... rank")] = None
+    factor_a: Annotated[Tensor | None, Axes("rank width")] = None
 
 
 class BackwardOptions(NamedTuple):
@@ -133,7 +148,8 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
     def _kernel_operands(self, t: BackwardOperands) -> interface.DownBackward:
         dh, dh_up = self.new_dh(t.h), None if t.h_up is None else self.new_dh(t.h)
         y = self.new_y(t.h) if self.new_y else None
-        return interface.DownBackward(t.d_out.contiguous(), t.w_down, t.h, t.h_up, dh, dh_up, y)
+        adapter = () if t.du is None else contiguous(t.du, t.factor_a)
+        return interface.DownBackward(t.d_out.contiguous(), t.w_down, t.h, t.h_up, dh, dh_up, y, *adapter)
 
     @staticmethod
     def allocate(t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
@@ -143,10 +159,11 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
     @classmethod
     def in_torch(cls, t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
         options = Options(o.activation, o.layout, o.backend)
-        operands = elementwise.BackwardOperands(t.d_out @ t.w_down, t.h, t.h_up)
+        dy = t.d_out @ t.w_down if t.du is None or t.factor_a is None else t.d_out @ t.w_down + t.du @ t.factor_a
+        operands = elementwise.BackwardOperands(dy, t.h, t.h_up)
         dh = SwigluBackward.in_torch(operands, elementwise.BackwardOptions(*options, want_x=True, want_up=True))
         return [*dh, Swiglu.in_torch(elementwise.Operands(t.h, t.h_up), options)] if o.want_y else dh
 
     @staticmethod
     def flops(t: BackwardOperands, o: BackwardOptions) -> int:
-        return gemm.flops(t.d_out, t.w_down)
+        return gemm.flops(t.d_out, t.w_down, t.factor_a)

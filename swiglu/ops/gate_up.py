@@ -7,7 +7,6 @@ backward's GEMMs pairs one h with one weight where it lies.
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from swiglu.activation import Activation
@@ -18,7 +17,7 @@ from swiglu.ops import checks, elementwise, gemm
 from swiglu.ops.elementwise import Swiglu
 from swiglu.ops.gate_up_gemm import plan_gate_up
 from swiglu.ops.library import register
-from swiglu.ops.operator import Allocator, ByName, Op, needs_grad, present, saved
+from swiglu.ops.operator import Allocator, ByName, Op, contiguous, needs_grad, present, saved
 
 # h is never written, or is returned and saved for this op's backward, or is returned for the next op to save.
 DROP, SAVE, PASS_ON = "drop", "save", "pass_on"
@@ -30,6 +29,11 @@ class Operands(NamedTuple):
     w_up: Annotated[Tensor | None, Axes("up hidden")] = None
     b: Annotated[Tensor | None, Axes("gate")] = None
     b_up: Annotated[Tensor | None, Axes("up")] = None
+    # An adapter adds u · factor_b. If `factor_a` is given, u is x · factor_aᵀ, detached, and this op answers for it.
+    u: Annotated[Tensor | None, Axes("... rank")] = None
+    factor_a: Annotated[Tensor | None, Axes("rank hidden")] = None
+    factor_b: Annotated[Tensor | None, Axes("rank gate")] = None
+    factor_b_up: Annotated[Tensor | None, Axes("rank up")] = None
 
 
 class Options(NamedTuple):
@@ -74,7 +78,10 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         self, t: Operands, y: Tensor, h: Tensor | None = None, h_up: Tensor | None = None
     ) -> interface.GateUp:
         x = t.x if self.contiguous else rows(t.x)  # This is a copy if the leading dimensions cannot be merged.
-        return interface.GateUp(x, t.w, t.w_up, t.b, t.b_up, y, h, h_up)
+        if t.u is None:
+            return interface.GateUp(x, t.w, t.w_up, t.b, t.b_up, y, h, h_up)
+        u, gate, up = contiguous(t.u, t.factor_b, t.factor_b_up)
+        return interface.GateUp(x, t.w, t.w_up, t.b, t.b_up, y, h, h_up, u=u, factor_gate=gate, factor_up=up)
 
     @classmethod
     def apply(cls, t: Operands, o: Options) -> Tensor:
@@ -98,16 +105,21 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
 
     @staticmethod
     def flops(t: Operands, o: Options) -> int:
-        return gemm.flops(t.x, t.w, t.w_up)
+        return gemm.flops(t.x, t.w, t.w_up, t.factor_b, t.factor_b_up)
 
     @staticmethod
     def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
         # h is dropped if the call could not tell that gradients would follow: under vmap, or in an exported graph.
         if o.keep == DROP:
             return t._asdict()
-        x = {"x": t.x} if wanted.w or wanted.w_up else {}  # Only wgrad reads x, and only dgrad the weights.
-        weights = {"w": t.w, "w_up": t.w_up} if wanted.x else {}
-        return {**x, **weights, **dict(zip(("h", "h_up"), outputs[1:] if o.keep == SAVE else (), strict=False))}
+        kept: ByName = dict(zip(("h", "h_up"), outputs[1:] if o.keep == SAVE else (), strict=False))
+        if wanted.w or wanted.w_up or wanted.factor_a:  # Only wgrad reads x, and only dgrad the weights.
+            kept.update(x=t.x)
+        if wanted.x:
+            kept.update(w=t.w, w_up=t.w_up)
+        if t.u is not None:
+            kept.update(u=t.u, factor_a=t.factor_a, factor_b=t.factor_b, factor_b_up=t.factor_b_up)
+        return kept
 
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
@@ -117,30 +129,47 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
             if o.keep == PASS_ON:
                 raise RuntimeError("with keep='pass_on', the gradient has to arrive through the pre-activations")
             h = elementwise.Operands(kept["h"], kept.get("h_up")) if o.keep == SAVE else pre_activations(t)
-            want_h = wanted.x or wanted.w or wanted.b
-            want_h_up = o.layout is None and (wanted.x or wanted.w_up or wanted.b_up)
+            want_both = wanted.x or wanted.u or wanted.factor_a
+            want_h = want_both or wanted.w or wanted.b or wanted.factor_b
+            want_h_up = o.layout is None and (want_both or wanted.w_up or wanted.b_up or wanted.factor_b_up)
             through_y = elementwise.through_activation(dy, h, o.common, want_h, want_h_up)
             dh, dh_up = _add(dh, through_y[0]), _add(dh_up, through_y[1])
         return linear_gradients(dh, dh_up, t, wanted)
 
 
 def pre_activations(t: Operands) -> elementwise.Operands:
-    return elementwise.Operands(F.linear(t.x, t.w, t.b), None if t.w_up is None else F.linear(t.x, t.w_up, t.b_up))
+    h_up = None if t.w_up is None else gemm.adapted_linear(t.x, t.w_up, t.b_up, t.u, t.factor_b_up)
+    return elementwise.Operands(gemm.adapted_linear(t.x, t.w, t.b, t.u, t.factor_b), h_up)
 
 
 def linear_gradients(dh: Tensor | None, dh_up: Tensor | None, t: Operands, wanted: Operands) -> ByName:
     """The wanted gradients, given those of the pre-activations."""
-    dx = None
-    for d, w in ((dh, t.w), (dh_up, t.w_up)):
-        if wanted.x and d is not None and w is not None:
-            dx, shape = gemm.add_dgrad(dx, d, w), (*d.shape[:-1], w.shape[1])
-    return {
-        "x": None if dx is None else dx.view(shape),
+    du, of_adapter = None, dict.fromkeys(("u", "factor_a", "factor_b", "factor_b_up"))
+    if t.u is not None:
+        if wanted.u or wanted.factor_a or (wanted.x and t.factor_a is not None):
+            du = _sum_of_dgrads(*[(d, b.T) for d, b in ((dh, t.factor_b), (dh_up, t.factor_b_up)) if b is not None])
+        of_adapter = {
+            "u": du,
+            "factor_a": gemm.wgrad(du, t.x, wanted.factor_a),
+            "factor_b": gemm.wgrad(t.u, dh, wanted.factor_b),
+            "factor_b_up": gemm.wgrad(t.u, dh_up, wanted.factor_b_up),
+        }
+    return of_adapter | {
+        "x": _sum_of_dgrads((du, t.factor_a), (dh, t.w), (dh_up, t.w_up)) if wanted.x else None,
         "w": gemm.wgrad(dh, t.x, wanted.w),
         "w_up": gemm.wgrad(dh_up, t.x, wanted.w_up),
         "b": gemm.bias_gradient(dh, wanted.b),
         "b_up": gemm.bias_gradient(dh_up, wanted.b_up),
     }
+
+
+def _sum_of_dgrads(*terms: tuple[Tensor | None, Tensor | None]) -> Tensor | None:
+    """Σ d · w over the terms that have both."""
+    total = None
+    for d, w in terms:
+        if d is not None and w is not None:
+            total, shape = gemm.add_dgrad(total, d, w), (*d.shape[:-1], w.shape[1])
+    return total if total is None or len(shape) == 2 else total.view(shape)
 
 
 def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:

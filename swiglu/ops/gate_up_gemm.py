@@ -32,14 +32,15 @@ class Unfused:
     """cuBLAS, and then the elementwise kernel."""
 
     def __init__(self, t: GateUp, o: Options) -> None:
-        require_only(t, ("x", "w_gate", "w_up", "b_gate", "b_up", "y", "h_gate", "h_up"), "the unfused gate-up GEMM")
+        known = "x", "w_gate", "w_up", "b_gate", "b_up", "y", "h_gate", "h_up", "u", "factor_gate", "factor_up"
+        require_only(t, known, "the unfused gate-up GEMM")
         self.activate = plan_activate(self._activate_operands(t), o)
 
     def __call__(self, t: GateUp) -> None:
         operands = self._activate_operands(t)
-        gemm.linear(t.x, t.w_gate, t.b_gate, out=operands.gate)
+        gemm.adapted_linear(t.x, t.w_gate, t.b_gate, t.u, t.factor_gate, out=operands.gate)
         if t.w_up is not None:
-            gemm.linear(t.x, t.w_up, t.b_up, out=operands.up)
+            gemm.adapted_linear(t.x, t.w_up, t.b_up, t.u, t.factor_up, out=operands.up)
         self.activate(operands)
 
     @staticmethod

@@ -38,6 +38,17 @@ def linear(x: Tensor, w: Tensor, b: Tensor | None, out: Tensor | None = None) ->
     return out
 
 
+def adapted_linear(
+    x: Tensor, w: Tensor, b: Tensor | None, u: Tensor | None, factor: Tensor | None, out: Tensor | None = None
+) -> Tensor:
+    """`linear`, plus u · factor if they are given. The large GEMM comes last, so its sum is rounded only once."""
+    if u is None or factor is None:
+        return linear(x, w, b, out)
+    start = rows(linear(u, factor.T, b, out))
+    total = add_dgrad(start, x, w.T) if out is None else start.addmm_(matrix(x), matrix(w).T)
+    return total.view(*x.shape[:-1], w.shape[0]) if out is None else out
+
+
 def plan_linear(w: Tensor, b: Tensor | None) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """`linear` for weights of one signature, which nearly always need none of its care."""
     return F.linear if matrix(w) is w and (b is None or b.is_contiguous()) else linear

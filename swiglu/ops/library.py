@@ -20,9 +20,16 @@ _LIBRARY = torch.library.Library("swiglu", "DEF")
 OpClass = TypeVar("OpClass", bound=type[Op])
 
 
+def composite(op: OpClass) -> OpClass:
+    """Decorates an op whose `apply` only calls others. It can be routed and checked, and torch never sees it."""
+    op.schema = Schema(*typing.get_args(op.__orig_bases__[0]))  # type: ignore[attr-defined]
+    OPS[op.name] = op
+    return op
+
+
 def register(op: OpClass) -> OpClass:
     """Decorates a subclass of `Op[Operands, Options, Outputs]`, and defines `torch.ops.swiglu.NAME`."""
-    op.schema = Schema(*typing.get_args(op.__orig_bases__[0]))  # type: ignore[attr-defined]
+    composite(op)
     _LIBRARY.define(f"{op.name}{op.schema}", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     op.torch_op = getattr(torch.ops.swiglu, op.name).default
     kernels, rule = Kernels(op), AutogradRule(op)
@@ -35,7 +42,6 @@ def register(op: OpClass) -> OpClass:
         torch.library.register_vmap(op.torch_op, kernels.vmap, lib=_LIBRARY)
     op.with_autograd = torch_internals.bare_apply(rule.around_plan())
     op.transformable = rule.around_torch_op().apply
-    OPS[op.name] = op
     return op
 
 

@@ -130,7 +130,7 @@ class CheckedMlp(Checked):
 def two_nodes(t: recompute.Operands, o: Options) -> Tensor:
     """The MLP for training. It saves x and the pre-activations, h."""
     CheckedMlp.once(t, o)
-    first_half = select(gate_up.Operands, t)
+    first_half = gate_up.Operands(t.x, t.w, t.w_up, t.b, t.b_up)
     if not needs_grad(first_half):  # Then y is all that backward could need, and it is half the size of h.
         return gemm.linear(GateUp.apply(first_half, gate_up.Options(*o)), t.w_down, t.b_down)
     y, h, *h_up = GateUp.call(first_half, gate_up.Options(*o, keep=gate_up.PASS_ON))

@@ -176,6 +176,10 @@ class Allocator:
         return beside.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
 
 
+def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [t if t is None else t.contiguous() for t in tensors]
+
+
 def present(*tensors: Tensor | None) -> list[Tensor]:
     """An op cannot return None, so it returns a list of the tensors that exist. `scatter` is the inverse."""
     return [t for t in tensors if t is not None]

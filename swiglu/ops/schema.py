@@ -20,6 +20,7 @@ _TYPES: dict[Any, str] = {
     int: "SymInt",
     torch.dtype: "ScalarType",
     tuple[str, ...]: "str[]",
+    tuple[float, ...]: "float[]",
 }
 _RETURNS: dict[Any, str] = {Tensor: "Tensor", list[Tensor]: "Tensor[]", None: "()"}
 _activation = functools.lru_cache(Activation)

@@ -18,10 +18,10 @@ from swiglu.layout import rows
 from swiglu.operands import Axes
 from swiglu.ops import checks, elementwise
 from swiglu.ops.elementwise import Options, Swiglu, SwigluBackward
-from swiglu.ops.experts import gate_up, masked, steps, wgrad
+from swiglu.ops.experts import adapter, gate_up, masked, steps, wgrad
 from swiglu.ops.experts.wgrad import BiasGradient, Wgrad
 from swiglu.ops.library import register
-from swiglu.ops.operator import Allocator, ByName, Op, present, saved, scatter
+from swiglu.ops.operator import Allocator, ByName, Op, contiguous, present, saved, scatter
 
 
 class Operands(NamedTuple):
@@ -32,6 +32,10 @@ class Operands(NamedTuple):
     w_down: Annotated[Tensor, Axes("experts out width")]
     b_down: Annotated[Tensor | None, Axes("experts out")]
     routing: Annotated[Tensor, Axes("routing", steps.ROUTING_DTYPES)]
+    # An adapter adds u · factor_b, where u is y · factor_aᵀ. Like y, it is detached, and this op answers for it.
+    u: Annotated[Tensor | None, Axes("rows rank")] = None
+    factor_a: Annotated[Tensor | None, Axes("experts rank width")] = None
+    factor_b: Annotated[Tensor | None, Axes("experts rank out")] = None
 
 
 @register
@@ -41,13 +45,14 @@ class Down(Op[Operands, Options, Tensor]):
 
     def __init__(self, t: Operands, o: Options) -> None:
         routing = _routing(t)
-        self.linear = steps.Linear(t.y.contiguous(), t.w_down, routing, o.backend)
+        self.linear = steps.Linear(t.y.contiguous(), t.w_down, routing, o.backend, (t.u, t.factor_b))
         by_row = self.linear.new_out(t.y)
         self.combine = steps.Combine(by_row, t.weights, t.index, t.b_down, routing, t.index.shape[:-1], o.backend)
 
     def run(self, t: Operands) -> Tensor:
         routing = _routing(t)
-        return self.combine(self.linear(t.y.contiguous(), t.w_down, routing), t.weights, t.index, t.b_down, routing)
+        by_row = self.linear(t.y.contiguous(), t.w_down, routing, (t.u, t.factor_b))
+        return self.combine(by_row, t.weights, t.index, t.b_down, routing)
 
     @staticmethod
     def allocate(t: Operands, o: Options) -> Tensor:
@@ -57,15 +62,16 @@ class Down(Op[Operands, Options, Tensor]):
     def in_torch(cls, t: Operands, o: Options) -> Tensor:
         groups = masked.Groups(t.routing, t.index.numel(), t.w_down.shape[0])
         by_row = groups.linear(Swiglu.in_torch(elementwise.Operands(t.h), o), t.w_down, t.b_down)
+        by_row = groups.adapted(by_row, t.u, t.factor_b)
         return groups.by_slot(by_row * groups.routing_weights(t.weights), t.index.shape).sum(-2).to(t.h.dtype)
 
     @staticmethod
     def flops(t: Operands, o: Options) -> int:
-        return gate_up.flops(t.index, t.w_down)
+        return gate_up.flops(t.index, t.w_down, t.factor_b)
 
     @staticmethod
     def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
-        return {name: getattr(t, name) for name in BackwardOperands._fields[1:]}
+        return {name: getattr(t, name) for name in Operands._fields[1:]}
 
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
@@ -81,17 +87,27 @@ def _routing(t: "Operands | BackwardOperands") -> Routing:
 def gradients(d_out: Tensor, kept: dict[str, Any], o: Options, wanted: Operands) -> ByName:
     """The wanted gradients. `kept` is what the node saved, and h is taken out of it, so that it can be freed."""
     found: ByName = {}
-    t, y = BackwardOperands(d_out.contiguous(), kept.pop("h"), **kept), None  # A sum's gradient is an expanded scalar.
+    d_out, y, du = d_out.contiguous(), None, None  # A sum's gradient is an expanded scalar.
+    u, factor_b, want_y = kept.pop("u", None), kept.pop("factor_b", None), bool(wanted.w_down or wanted.factor_a)
+    weights, routing, experts = kept["weights"], kept["routing"], kept["w_down"].shape[0]
+    if u is not None:
+        du = adapter.project(d_out, kept["index"], factor_b, routing, o.backend, gathers=True)
+    if wanted.factor_b:
+        found["factor_b"] = adapter.factor_gradient(
+            u, d_out, routing, experts, o.backend, gathers=True, weights=weights
+        )
+    t = BackwardOperands(d_out, kept.pop("h"), du=du, **kept)
     if wanted.h or wanted.weights:
-        outputs = DownBackward.call(t, BackwardOptions(*o, bool(wanted.w_down), bool(wanted.weights)))
-        found["h"], y, found["weights"] = scatter(outputs, (True, wanted.w_down, wanted.weights))
+        outputs = DownBackward.call(t, BackwardOptions(*o, want_y, bool(wanted.weights)))
+        found["h"], y, found["weights"] = scatter(outputs, (True, want_y, wanted.weights))
         del outputs
-    elif wanted.w_down:
+    elif want_y:
         y = _weighted_y(t, o)
-    d_out, weights, routing, experts = t.d_out, t.weights, t.routing, t.w_down.shape[0]
     transposed = wgrad.is_transposed(t.w_down)
     del t  # The step's peak of memory is near, so h is freed before the weight's gradient is allocated.
-    if y is not None:
+    if y is not None and du is not None and wanted.factor_a:
+        found["factor_a"] = adapter.factor_gradient(du, y, routing, experts, o.backend, gathers=False)
+    if y is not None and wanted.w_down:
         dw = Wgrad.call(wgrad.Operands(y, d_out, routing), wgrad.Options(experts, o.backend, not transposed))
         found["w_down"] = dw.transpose(1, 2) if transposed else dw
     if wanted.b_down:
@@ -116,6 +132,8 @@ class BackwardOperands(NamedTuple):
     w_down: Annotated[Tensor, Axes("experts out width")]
     b_down: Annotated[Tensor | None, Axes("experts out")]
     routing: Annotated[Tensor, Axes("routing", steps.ROUTING_DTYPES)]
+    du: Annotated[Tensor | None, Axes("rows rank")] = None
+    factor_a: Annotated[Tensor | None, Axes("experts rank width")] = None
 
 
 class BackwardOptions(NamedTuple):
@@ -161,8 +179,10 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
         dh, y, d_weights, partials = [new(t.h) if new else None for new in self.new_outputs]
         assert dh is not None
         r, d_out, h, weights = _routing(t), steps.token_rows(t.d_out), t.h.contiguous(), steps.dense(t.weights)
-        where = r.offsets, r.tile_count, r.tiles, r.slots, r.tokens
-        gemm = grouped.GroupedDownBackward(d_out, t.w_down, h, None, weights, dh, None, y, partials, *where)
+        where, steps_of_rank = (r.offsets, r.tile_count, r.tiles, r.slots, r.tokens), contiguous(t.du, t.factor_a)
+        gemm = grouped.GroupedDownBackward(
+            d_out, t.w_down, h, None, weights, dh, None, y, partials, *where, *steps_of_rank
+        )
         if d_weights is None or partials is None:
             return gemm, None, None
         sums = grouped.WeightsGradient(partials, None, None, None, rows(d_weights), r.rows)
@@ -179,7 +199,8 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
     def in_torch(cls, t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
         groups, options = masked.Groups(t.routing, t.index.numel(), t.w_down.shape[0]), Options(*o[:3])
         d_out, weights = groups.gather(t.d_out), groups.routing_weights(t.weights)
-        dy, y = groups.linear(d_out, t.w_down.transpose(1, 2)), Swiglu.in_torch(elementwise.Operands(t.h), options)
+        dy = groups.adapted(groups.linear(d_out, t.w_down.transpose(1, 2)), t.du, t.factor_a)
+        y = Swiglu.in_torch(elementwise.Operands(t.h), options)
         operands = elementwise.BackwardOperands(dy * weights, t.h, None)
         outputs = SwigluBackward.in_torch(operands, elementwise.BackwardOptions(*options, want_x=True, want_up=True))
         if o.want_y:
@@ -193,4 +214,4 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
 
     @staticmethod
     def flops(t: BackwardOperands, o: BackwardOptions) -> int:
-        return gate_up.flops(t.index, t.w_down)
+        return gate_up.flops(t.index, t.w_down, t.factor_a)

@@ -12,7 +12,7 @@ from swiglu.kernels.grouped import Routing
 from swiglu.operands import Axes
 from swiglu.ops import elementwise
 from swiglu.ops.elementwise import Options, Swiglu
-from swiglu.ops.experts import masked, steps, wgrad
+from swiglu.ops.experts import adapter, masked, steps, wgrad
 from swiglu.ops.experts.wgrad import BiasGradient, Wgrad
 from swiglu.ops.library import register
 from swiglu.ops.operator import ByName, Op, present, saved
@@ -26,6 +26,10 @@ class Operands(NamedTuple):
     w: Annotated[Tensor, Axes("experts gate hidden")]
     b: Annotated[Tensor | None, Axes("experts gate")]
     routing: Annotated[Tensor, Axes("routing", steps.ROUTING_DTYPES)]
+    # An adapter adds u · factor_b. u is x · factor_aᵀ, detached, and this op answers for it.
+    u: Annotated[Tensor | None, Axes("rows rank")] = None
+    factor_a: Annotated[Tensor | None, Axes("experts rank hidden")] = None
+    factor_b: Annotated[Tensor | None, Axes("experts rank gate")] = None
 
 
 @register
@@ -42,8 +46,9 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         return present(*self.gate_up(*self._arguments(t)))
 
     @staticmethod
-    def _arguments(t: Operands) -> tuple[Tensor, Tensor, Tensor | None, Routing]:
-        return steps.token_rows(t.x), t.w, steps.dense(t.b), Routing.of(t.routing, t.index.numel(), t.w.shape[0])
+    def _arguments(t: Operands) -> tuple[Tensor, Tensor, Tensor | None, Routing, steps.Adapter]:
+        routing = Routing.of(t.routing, t.index.numel(), t.w.shape[0])
+        return steps.token_rows(t.x), t.w, steps.dense(t.b), routing, (t.u, t.factor_b)
 
     @staticmethod
     def allocate(t: Operands, o: Options) -> list[Tensor]:
@@ -52,16 +57,16 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
     @classmethod
     def in_torch(cls, t: Operands, o: Options) -> list[Tensor]:
         groups = masked.Groups(t.routing, t.index.numel(), t.w.shape[0])
-        h = groups.linear(groups.gather(t.x), t.w, t.b)
+        h = groups.adapted(groups.linear(groups.gather(t.x), t.w, t.b), t.u, t.factor_b)
         return [Swiglu.in_torch(elementwise.Operands(h), o), h]
 
     @staticmethod
     def flops(t: Operands, o: Options) -> int:
-        return flops(t.index, t.w)
+        return flops(t.index, t.w, t.factor_b)
 
     @staticmethod
     def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
-        return {"x": t.x if wanted.w else None, "index": t.index, "w": t.w, "b": None, "routing": t.routing}
+        return t._replace(x=t.x if wanted.w or wanted.factor_a else None, b=None)._asdict()  # type: ignore[arg-type]
 
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
@@ -71,17 +76,23 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         return dict.fromkeys(Operands._fields) if dh is None else gradients(dh, Operands(**saved(ctx)), o, wanted)
 
 
-def flops(choices: Tensor, w: Tensor) -> int:
+def flops(choices: Tensor, *stacks: Tensor | None) -> int:
     """Those of one grouped GEMM. Absent slots count too, since only the device knows of them."""
-    return 2 * choices.numel() * w.shape[1] * w.shape[2]
+    return 2 * choices.numel() * sum(w.shape[1] * w.shape[2] for w in stacks if w is not None)
 
 
 def gradients(dh: Tensor, t: Operands, o: Options, wanted: Operands) -> ByName:
     """The wanted gradients, given that of h. dgrad goes first, so its rows are freed before w's gradient exists."""
     found: ByName = {}
-    experts = t.w.shape[0]
+    experts, du = t.w.shape[0], None
+    if t.factor_b is not None and (wanted.x or wanted.factor_a):
+        du = adapter.project(dh, t.index, t.factor_b, t.routing, o.backend, gathers=False)
+    if t.u is not None and wanted.factor_b:
+        found["factor_b"] = adapter.factor_gradient(t.u, dh, t.routing, experts, o.backend, gathers=False)
     if wanted.x:
-        found["x"] = Dgrad.call(DgradOperands(dh, t.index, t.w, t.routing), DgradOptions(o.backend))
+        found["x"] = Dgrad.call(DgradOperands(dh, t.index, t.w, t.routing, du, t.factor_a), DgradOptions(o.backend))
+    if du is not None and wanted.factor_a:
+        found["factor_a"] = adapter.factor_gradient(du, t.x, t.routing, experts, o.backend, gathers=True)
     if wanted.b:
         found["b"] = BiasGradient.call(wgrad.BiasOperands(dh, None, t.routing), wgrad.BiasOptions(experts, o.backend))
     if wanted.w:
@@ -96,6 +107,8 @@ class DgradOperands(NamedTuple):
     index: Annotated[Tensor, Axes("... k", steps.INDEX_DTYPES)]  # type: ignore[assignment]
     w: Annotated[Tensor, Axes("experts gate hidden")]
     routing: Annotated[Tensor, Axes("routing", steps.ROUTING_DTYPES)]
+    du: Annotated[Tensor | None, Axes("rows rank")] = None
+    factor_a: Annotated[Tensor | None, Axes("experts rank hidden")] = None
 
 
 class DgradOptions(NamedTuple):
@@ -111,13 +124,14 @@ class Dgrad(Op[DgradOperands, DgradOptions, Tensor]):
 
     def __init__(self, t: DgradOperands, o: DgradOptions) -> None:
         routing = Routing.of(t.routing, t.index.numel(), t.w.shape[0])
-        self.linear = steps.Linear(t.dh.contiguous(), t.w.mT, routing, o.backend)
+        self.linear = steps.Linear(t.dh.contiguous(), t.w.mT, routing, o.backend, (t.du, t.factor_a))
         by_row = self.linear.new_out(t.dh)
         self.combine = steps.Combine(by_row, None, t.index, None, routing, t.index.shape[:-1], o.backend)
 
     def run(self, t: DgradOperands) -> Tensor:
         routing = Routing.of(t.routing, t.index.numel(), t.w.shape[0])
-        return self.combine(self.linear(t.dh.contiguous(), t.w.mT, routing), None, t.index, None, routing)
+        by_row = self.linear(t.dh.contiguous(), t.w.mT, routing, (t.du, t.factor_a))
+        return self.combine(by_row, None, t.index, None, routing)
 
     @staticmethod
     def allocate(t: DgradOperands, o: DgradOptions) -> Tensor:
@@ -126,8 +140,9 @@ class Dgrad(Op[DgradOperands, DgradOptions, Tensor]):
     @classmethod
     def in_torch(cls, t: DgradOperands, o: DgradOptions) -> Tensor:
         groups = masked.Groups(t.routing, t.index.numel(), t.w.shape[0])
-        return groups.by_slot(groups.linear(t.dh, t.w.transpose(1, 2)), t.index.shape).sum(-2)
+        by_row = groups.adapted(groups.linear(t.dh, t.w.transpose(1, 2)), t.du, t.factor_a)
+        return groups.by_slot(by_row, t.index.shape).sum(-2)
 
     @staticmethod
     def flops(t: DgradOperands, o: DgradOptions) -> int:
-        return flops(t.index, t.w)
+        return flops(t.index, t.w, t.factor_a)

@@ -17,7 +17,7 @@ from swiglu.layout import rows
 from swiglu.operands import Axes, by_name
 from swiglu.ops import checks
 from swiglu.ops.elementwise import Options
-from swiglu.ops.experts import down, gate_up, sort, steps
+from swiglu.ops.experts import adapter, down, gate_up, sort, steps
 from swiglu.ops.experts.down import Down
 from swiglu.ops.experts.gate_up import GateUp
 from swiglu.ops.experts.sort import Sort
@@ -81,9 +81,7 @@ class Experts(Op[Operands, Options, Tensor]):
         if not needs_grad(t):
             return cls.call(t, o)
         CheckedExperts.once(t, o)
-        first_half = _sort(t, o)
-        y, h = GateUp.call(first_half, o)
-        return Down.call(down.Operands(y.detach(), h, t.index, t.weights, t.w_down, t.b_down, first_half.routing), o)
+        return two_nodes(t, o)
 
     @classmethod
     def check(cls, t: Operands, o: Options) -> None:
@@ -118,7 +116,7 @@ class Experts(Op[Operands, Options, Tensor]):
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
         t = Operands(**saved(ctx))
-        first_half, want_h = _sort(t, o), wanted.x or wanted.w or wanted.b
+        first_half, want_h = gate_up.Operands(t.x, t.index, t.w, t.b, _sort(t, o)), wanted.x or wanted.w or wanted.b
         kept = {name: getattr(t, name) for name in ("index", "weights", "w_down", "b_down")}
         kept.update(h=GateUp.call(first_half, o)[1], routing=first_half.routing)
         wants: dict[str, Any] = {**wanted._asdict(), "h": want_h}
@@ -132,9 +130,20 @@ class CheckedExperts(Checked):
     op = Experts
 
 
-def _sort(t: Operands, o: Options) -> gate_up.Operands:
-    routing = Sort.call(sort.Operands(t.index), sort.Options(t.w.shape[0], o.backend))
-    return gate_up.Operands(t.x, t.index, t.w, t.b, routing)
+Factors = tuple[Tensor | None, Tensor | None]  # These are an adapter's `factor_a` and `factor_b`.
+
+
+def two_nodes(t: Operands, o: Options, first: Factors = (None, None), second: Factors = (None, None)) -> Tensor:
+    """The layer for training, with the factors of the two projections' adapters."""
+    routing = _sort(t, o)
+    u = None if first[0] is None else adapter.project(t.x, t.index, first[0], routing, o.backend, gathers=True)
+    y, h = GateUp.call(gate_up.Operands(t.x, t.index, t.w, t.b, routing, u, *first), o)
+    u = None if second[0] is None else adapter.project(y, t.index, second[0], routing, o.backend, gathers=False)
+    return Down.call(down.Operands(y.detach(), h, t.index, t.weights, t.w_down, t.b_down, routing, u, *second), o)
+
+
+def _sort(t: Operands, o: Options) -> Tensor:
+    return Sort.call(sort.Operands(t.index), sort.Options(t.w.shape[0], o.backend))
 
 
 def _check_replicated(t: Operands) -> None:
@@ -153,7 +162,7 @@ class Sorted:
     def __init__(self, t: Operands, leading: tuple[int, ...], o: Options) -> None:
         self.sort = steps.SortSlots(t.index, t.w.shape[0], o.backend)
         _, routing = self.sort.allocate(t.index)
-        self.gate_up = steps.GatherGateUp(t.x, t.w, t.b, routing, t.index.numel(), o, keep_h=False)
+        self.gate_up = steps.GatherGateUp(t.x, t.w, t.b, routing, steps.NO_ADAPTER, t.index.numel(), o, keep_h=False)
         self.linear = steps.Linear(self.gate_up.new_y(t.x), t.w_down, routing, o.backend)
         by_row = self.linear.new_out(t.x)
         self.combine = steps.Combine(by_row, t.weights, t.index, t.b_down, routing, leading, o.backend)

@@ -51,6 +51,9 @@ class Groups:
         by_expert = x @ w.transpose(1, 2)
         return self.own(by_expert if b is None else by_expert + b[:, None]).sum(0)
 
+    def adapted(self, by_row: Tensor, u: Tensor | None, factor: Tensor | None) -> Tensor:
+        return by_row if u is None or factor is None else by_row + self.linear(u, factor.transpose(1, 2))
+
     def by_slot(self, by_row: Tensor, choices: torch.Size) -> Tensor:
         """[..., k, n], with zeros for a slot that has no row."""
         found = by_row.index_select(0, self.rows.clamp(min=0))

@@ -11,9 +11,11 @@ from swiglu.kernels.grouped import Routing
 from swiglu.kernels.interface import Backend, Launch, Operands, Plan, Refusal
 from swiglu.layout import addressable, rows
 from swiglu.ops.elementwise import Options
-from swiglu.ops.operator import Allocator
+from swiglu.ops.operator import Allocator, contiguous
 
 INDEX_DTYPES, ROUTING_DTYPES = (torch.int32, torch.int64), (torch.int32,)
+Adapter = tuple[Tensor | None, Tensor | None]  # It is u and a factor, as the GEMMs take them.
+NO_ADAPTER: Adapter = None, None
 MAX_SLOTS = 2**31 - 1  # The kernels count rows in int32.
 
 
@@ -78,36 +80,58 @@ class GatherGateUp:
     """From the tokens to each row's y, and to its pre-activations, h, if they are to be kept."""
 
     def __init__(
-        self, x: Tensor, w: Tensor, b: Tensor | None, routing: Routing, slots: int, o: Options, keep_h: bool
+        self,
+        x: Tensor,
+        w: Tensor,
+        b: Tensor | None,
+        routing: Routing,
+        adapter: Adapter,
+        slots: int,
+        o: Options,
+        keep_h: bool,
     ) -> None:
         self.new_y = Allocator(x.new_empty((slots, w.shape[1] // 2))).new
         self.new_h = Allocator(x.new_empty((slots, w.shape[1]))).new if keep_h else None
-        operands = self._operands(x, w, b, routing)
+        operands = self._operands(x, w, b, routing, adapter)
         options = interface.Options(o.activation, o.layout, only_if_faster=o.backend is None)
         self.gemm = require(o.backend, operands, lambda backend: backend.grouped_gate_up(operands, options))
 
-    def _operands(self, x: Tensor, w: Tensor, b: Tensor | None, r: Routing) -> grouped.GroupedGateUp:
+    def _operands(self, x: Tensor, w: Tensor, b: Tensor | None, r: Routing, adapter: Adapter) -> grouped.GroupedGateUp:
         y, h = self.new_y(x), self.new_h(x) if self.new_h else None
-        return grouped.GroupedGateUp(x, w, None, b, None, y, h, None, r.offsets, r.tile_count, r.tiles, r.tokens)
+        where = r.offsets, r.tile_count, r.tiles, r.tokens
+        return grouped.GroupedGateUp(x, w, None, b, None, y, h, None, *where, *contiguous(*adapter))
 
-    def __call__(self, x: Tensor, w: Tensor, b: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor | None]:
-        self.gemm(operands := self._operands(x, w, b, routing))
+    def __call__(
+        self, x: Tensor, w: Tensor, b: Tensor | None, routing: Routing, adapter: Adapter = NO_ADAPTER
+    ) -> tuple[Tensor, Tensor | None]:
+        self.gemm(operands := self._operands(x, w, b, routing, adapter))
         return operands.y, operands.h_gate
 
 
 class Linear:
-    """Each row times its expert's matrix."""
+    """Each row times its expert's matrix. Given a number of rows to gather, x has one for each token instead."""
 
-    def __init__(self, x: Tensor, w: Tensor, routing: Routing, backend: str | None) -> None:
-        self.new_out = Allocator(x.new_empty((len(x), w.shape[1]))).new
-        operands, options = self._operands(x, w, routing), interface.Options(None, None, only_if_faster=backend is None)
+    def __init__(
+        self,
+        x: Tensor,
+        w: Tensor,
+        routing: Routing,
+        backend: str | None,
+        adapter: Adapter = NO_ADAPTER,
+        gathered_rows: int | None = None,
+    ) -> None:
+        self.gathers = gathered_rows is not None
+        self.new_out = Allocator(x.new_empty((len(x) if gathered_rows is None else gathered_rows, w.shape[1]))).new
+        operands = self._operands(x, w, routing, adapter)
+        options = interface.Options(None, None, only_if_faster=backend is None)
         self.gemm = require(backend, operands, lambda backend: backend.grouped_linear(operands, options))
 
-    def _operands(self, x: Tensor, w: Tensor, r: Routing) -> grouped.GroupedLinear:
-        return grouped.GroupedLinear(x, w, self.new_out(x), r.offsets, r.tile_count, r.tiles)
+    def _operands(self, x: Tensor, w: Tensor, r: Routing, adapter: Adapter) -> grouped.GroupedLinear:
+        where = r.offsets, r.tile_count, r.tiles, r.tokens if self.gathers else None
+        return grouped.GroupedLinear(x, w, self.new_out(x), *where, *contiguous(*adapter))
 
-    def __call__(self, x: Tensor, w: Tensor, routing: Routing) -> Tensor:
-        self.gemm(operands := self._operands(x, w, routing))
+    def __call__(self, x: Tensor, w: Tensor, routing: Routing, adapter: Adapter = NO_ADAPTER) -> Tensor:
+        self.gemm(operands := self._operands(x, w, routing, adapter))
         return operands.out
 
 

@@ -21,7 +21,7 @@ from swiglu.kernels.cute.gemm.mainloop import Gemm
 from swiglu.kernels.cute.gemm.scheduler import TileCoordinate
 from swiglu.kernels.cute.gemm.staging import SLAB
 from swiglu.kernels.cute.launch import Arguments, CuteLauncher, Numbers
-from swiglu.kernels.interface import DownBackward, Options, Plan, Refusal, takes
+from swiglu.kernels.interface import DownBackward, Options, Plan, Refusal, rank_of, takes
 from swiglu.layout import are_dense, rows
 from swiglu.operands import unpacked
 
@@ -32,6 +32,7 @@ class Config(NamedTuple):
     tile: tiles.Tile
     activation: Activation
     lanes: int  # It is 8, or 4 if gate and up are interleaved, since 16 bytes then hold four pairs.
+    rank: int
 
 
 class Views(NamedTuple):
@@ -151,6 +152,7 @@ def gemm(dtype: Any, config: Config) -> Gemm:
         buffer_bytes=staging.ROWS * WIDTH * 2,
         epilogue=functools.partial(epilogue, config),
         prologue=prologue,
+        rank=config.rank,
     )
 
 
@@ -159,16 +161,15 @@ def host(stream: Any, arguments: Arguments, numbers: Numbers, config: Config) ->
     d_out = matrices.matrix(arguments["d_out"], (m, k), numbers["d_out stride"])
     w_down = matrices.matrix(arguments["w_down"], (n, k), numbers["w_down stride"], k_major=False)
     operands = tuple(views(arguments, m, n, numbers["h stride"], config))
-    kernel.launch(
-        "swiglu_cute_down_backward", stream, numbers["blocks"], gemm(dtype, config), d_out, [w_down], operands
-    )
+    name, adapter = "swiglu_cute_down_backward", matrices.adapter(arguments, (m, n), config.rank, n)
+    kernel.launch(name, stream, numbers["blocks"], gemm(dtype, config), d_out, [w_down], operands, adapter=adapter)
 
 
-@takes("d_out", "w_down", "gate", "up", "d_gate", "d_up", "y")
+@takes(*DownBackward._fields)
 def plan_down_backward(operands: DownBackward, options: Options) -> Plan[DownBackward]:
     t, problem = unpacked(operands, options.layout), costs.down_backward_problem(operands)
     d_out, (k, n), interleaved = rows(t.d_out), t.w_down.shape, options.layout == "interleaved"
-    if n % 8 or not matrices.can_implement(d_out, [t.w_down]):
+    if n % 8 or not matrices.can_implement(d_out, [t.w_down]) or not matrices.can_adapt(t.u, t.factor):
         return matrices.CANNOT_IMPLEMENT
     starts = (t.gate, t.d_gate) if interleaved else (t.gate, t.up, t.d_gate, t.d_up)
     aligned = all(view is not None and view.data_ptr() % 16 == 0 for view in starts)
@@ -180,5 +181,5 @@ def plan_down_backward(operands: DownBackward, options: Options) -> Plan[DownBac
     numbers |= {"d_out stride": d_out.stride(0), "w_down stride": t.w_down.stride(0)}
     numbers |= {"h stride": 2 * n if options.layout else n}
     assert options.activation is not None
-    config = Config(tile, options.activation, lanes=4 if interleaved else 8)
+    config = Config(tile, options.activation, lanes=4 if interleaved else 8, rank=rank_of(t))
     return CuteLauncher(host, config, operands, options.layout, numbers)

@@ -36,6 +36,7 @@ class Config(NamedTuple):
     paired: bool  # The pre-activations are wanted, and interleaved.
     quantization: Quantization | None
     alternating: bool = False  # Interleaved weights were loaded as one matrix, whose columns are gate and up by turns.
+    rank: int = 0
 
     @property
     def width(self) -> int:

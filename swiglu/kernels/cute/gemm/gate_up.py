@@ -13,7 +13,7 @@ from swiglu.kernels.cute.gemm import epilogue, kernel, matrices, staging, tiles,
 from swiglu.kernels.cute.gemm.epilogue import Config
 from swiglu.kernels.cute.gemm.mainloop import Gemm
 from swiglu.kernels.cute.launch import Arguments, CuteLauncher, Numbers
-from swiglu.kernels.interface import GateUp, Options, Plan, Refusal, takes, tma_can_store
+from swiglu.kernels.interface import GateUp, Options, Plan, Refusal, rank_of, takes, tma_can_store
 from swiglu.layout import rows
 from swiglu.operands import fields, unpacked
 
@@ -50,19 +50,23 @@ def host(stream: Any, arguments: Arguments, numbers: Numbers, config: Config) ->
         buffer_bytes=tile.spare_bytes,
         epilogue=functools.partial(epilogue.epilogue, config, arguments["y"].dtype),
         prologue=functools.partial(epilogue.prologue, config),
+        rank=config.rank,
     )
     x, weights = matrix("x", (m, k)), [matrix("w_gate", (n, k)), matrix("w_up", (n, k))]
-    kernel.launch("swiglu_cute_gate_up", stream, numbers["blocks"], gemm, x, weights, tuple(operands))
+    adapter = matrices.adapter(arguments, (m, n), config.rank, numbers.get("factor_gate stride"))
+    kernel.launch("swiglu_cute_gate_up", stream, numbers["blocks"], gemm, x, weights, tuple(operands), adapter=adapter)
 
 
 @takes(
-    *("x", "w_gate", "w_up", "b_gate", "b_up", "y", "h_gate", "h_up"),
+    *("x", "w_gate", "w_up", "b_gate", "b_up", "y", "h_gate", "h_up", "u", "factor_gate", "factor_up"),
     *("x_scale", "w_scale", "w_gate_scale", "w_up_scale", "y_scale", "actual_scale"),
 )
 def plan_gate_up(operands: GateUp, options: Options) -> Plan[GateUp]:
     t, problem, quantization = unpacked(operands, options.layout), costs.gate_up_problem(operands), options.quantization
     assert t.w_up is not None and options.activation is not None
     if not matrices.can_implement(rows(t.x), (t.w_gate, t.w_up)) or not tma_can_store(operands, options):
+        return matrices.CANNOT_IMPLEMENT
+    if not matrices.can_adapt(t.u, t.factor_gate, t.factor_up):
         return matrices.CANNOT_IMPLEMENT
     if not t.x.dtype == t.w_gate.dtype == t.w_up.dtype:
         return Refusal("its GEMM needs x and the weights in one dtype")
@@ -77,4 +81,5 @@ def plan_gate_up(operands: GateUp, options: Options) -> Plan[GateUp]:
             matrix = rows(view) if field.per_token and view.numel() > 1 else view
             numbers[f"{field.name} stride"] = matrix.stride(0) if view.numel() > 1 else 0
     paired = options.layout == "interleaved" and t.h_gate is not None
-    return CuteLauncher(host, Config(tile, options.activation, paired, quantization), operands, options.layout, numbers)
+    config = Config(tile, options.activation, paired, quantization, rank=rank_of(t))
+    return CuteLauncher(host, config, operands, options.layout, numbers)

@@ -19,7 +19,7 @@ from swiglu.kernels.cute.gemm.loaders import MN_PIECE
 from swiglu.kernels.cute.gemm.mainloop import Gemm
 from swiglu.kernels.cute.launch import Arguments, CuteLauncher, Numbers
 from swiglu.kernels.grouped import GroupedDownBackward, GroupedGateUp, GroupedLinear
-from swiglu.kernels.interface import Options, Plan, takes
+from swiglu.kernels.interface import Options, Plan, rank_of, takes
 from swiglu.kernels.launcher import sm_count
 from swiglu.layout import split
 
@@ -27,6 +27,7 @@ from swiglu.layout import split
 class Config(NamedTuple):
     epilogue: Any  # It is the epilogue's own config.
     k_major: bool
+    rank: int
 
 
 def launch(
@@ -42,7 +43,9 @@ def launch(
     table = vectors.view(*arguments["tiles"], 4, (Int32(numbers["most tiles"]),), (4,))
     sizes = Int32(n), Int32(k), matrices.vector(arguments["tile_count"], 1), table
     gemm = gemm._replace(scheduler=RaggedRows, gathered="x" if gathered else None)
-    kernel.launch(f"swiglu_cute_grouped_{name}", stream, numbers["blocks"], gemm, source, weights, operands, sizes)
+    adapter = matrices.adapter(arguments, (rows, n, numbers["experts"]), gemm.rank, n * len(w))
+    name = f"swiglu_cute_grouped_{name}"
+    kernel.launch(name, stream, numbers["blocks"], gemm, source, weights, operands, sizes, adapter)
 
 
 def output(argument: Any, rows: Int64, columns: Int64, stride: Int64, width: int) -> tma.Copy:
@@ -72,6 +75,7 @@ def gate_up_host(stream: Any, arguments: Arguments, numbers: Numbers, both: Conf
         buffer_bytes=config.tile.spare_bytes,
         epilogue=functools.partial(epilogue.epilogue, config, arguments["y"].dtype),
         prologue=functools.partial(epilogue.prologue, config),
+        rank=both.rank,
     )
     launch("gate_up", stream, arguments, numbers, gemm, "x", [f"w_{side}" for side in sides], tuple(operands))
 
@@ -79,6 +83,7 @@ def gate_up_host(stream: Any, arguments: Arguments, numbers: Numbers, both: Conf
 def linear_host(stream: Any, arguments: Arguments, numbers: Numbers, both: Config) -> None:
     tile, n = both.epilogue, numbers["n"]
     gemm = plain.gemm(arguments["x"].dtype, tile, tile.n if both.k_major else MN_PIECE, both.k_major)
+    gemm = gemm._replace(rank=both.rank)
     out = output(arguments["out"], numbers["rows"], n, n, plain.width(tile))
     launch("linear", stream, arguments, numbers, gemm, "x", ["w"], out)
 
@@ -99,40 +104,41 @@ def plan_gate_up(t: GroupedGateUp, options: Options) -> Plan[GroupedGateUp]:
     assert options.activation is not None and options.layout is not None
     alternating, layout = options.layout == "interleaved", options.layout
     w = t.w_gate if alternating else split(t.w_gate, layout, 1)[0]
-    if (k_major := matrices.major(t.x, w, t.y)) is None:
+    if not (matrices.can_group(t.x, w, t.y) and matrices.can_adapt(t.u, t.factor_gate)):
         return matrices.CANNOT_GROUP
-    multiple = 1 if k_major or alternating else 2 * MN_PIECE  # Each half of the accumulator is made of whole pieces.
+    # Each half of the accumulator is made of whole pieces.
+    multiple = 1 if matrices.is_k_major(w) or alternating else 2 * MN_PIECE
     tile = grouped_tiles.for_groups(t.w_gate.shape[1], len(t.y) / len(w), multiple)
     config = epilogue.Config(tile, options.activation, paired=False, quantization=None, alternating=alternating)
     b_step, b_stride = (0, 0) if t.b_gate is None else t.b_gate.stride()
     extra = {"width": t.y.shape[1], "b stride": b_stride, "b step": b_step}
-    return _launcher(gate_up_host, Config(config, k_major), t, layout, t.x, w, len(t.y), extra)
+    return _launcher(gate_up_host, config, t, layout, t.x, w, len(t.y), extra)
 
 
 @takes(*GroupedLinear._fields)
 def plan_linear(t: GroupedLinear, options: Options) -> Plan[GroupedLinear]:
-    if (k_major := matrices.major(t.x, t.w, t.out)) is None:
+    if not (matrices.can_group(t.x, t.w, t.out) and matrices.can_adapt(t.u, t.factor)):
         return matrices.CANNOT_GROUP
-    tile = grouped_tiles.for_groups(t.w.shape[1], len(t.x) / len(t.w))
-    return _launcher(linear_host, Config(tile, k_major), t, None, t.x, t.w, len(t.x), {})
+    tile = grouped_tiles.for_groups(t.w.shape[1], len(t.out) / len(t.w))
+    return _launcher(linear_host, tile, t, None, t.x, t.w, len(t.out), {})
 
 
 @takes(*GroupedDownBackward._fields)
 def plan_down_backward(t: GroupedDownBackward, options: Options) -> Plan[GroupedDownBackward]:
     assert options.activation is not None and down_backward.WIDTH == grouped.PARTIAL_COLUMNS
     w, rows = t.w_down.mT, len(t.gate)
-    k_major = matrices.major(t.d_out, w, t.gate, t.d_gate)
-    if k_major is None or w.shape[1] % 8 or t.weights.dtype == torch.float64:
+    can_load = matrices.can_group(t.d_out, w, t.gate, t.d_gate) and matrices.can_adapt(t.u, t.factor)
+    if not can_load or w.shape[1] % 8 or t.weights.dtype == torch.float64:
         return matrices.CANNOT_GROUP
     tile = grouped_tiles.for_down_backward(w.shape[1])
-    config = down_backward.Config(tile, options.activation, lanes=4 if options.layout == "interleaved" else 8)
+    config = down_backward.Config(tile, options.activation, 4 if options.layout == "interleaved" else 8, rank_of(t))
     extra = {"partial sums": grouped.partial_sums(w.shape[1])}
-    return _launcher(down_backward_host, Config(config, k_major), t, options.layout, t.d_out, w, rows, extra)
+    return _launcher(down_backward_host, config, t, options.layout, t.d_out, w, rows, extra)
 
 
 def _launcher(
     host: Callable[..., None],
-    config: Config,
+    epilogue: Any,
     operands: Any,
     layout: str | None,
     x: torch.Tensor,
@@ -140,7 +146,7 @@ def _launcher(
     rows: int,
     extra: dict[str, int],
 ) -> CuteLauncher:
-    experts, n, k = w.shape
+    (experts, n, k), config = w.shape, Config(epilogue, matrices.is_k_major(w), rank_of(operands))
     numbers = {"blocks": sm_count(x.device), "rows": rows, "n": n, "k": k, "experts": experts}
     numbers |= {"most tiles": grouped.most_tiles(rows, experts), "x stride": x.stride(0)}
     numbers |= {"w stride": w.stride(1 if config.k_major else 2), "w step": w.stride(0)}

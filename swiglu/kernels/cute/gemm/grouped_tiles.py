@@ -16,6 +16,7 @@ MEDIUM_GROUPS = {_WIDE._replace(stages=4): 1.0, _COOPERATIVE: 1.07, _NARROW: 1.2
 LARGE_GROUPS = {_WIDE: 1.0, _COOPERATIVE: 1.07, _NARROW: 1.2}
 DOWN_BACKWARD = {_WIDE._replace(stages=4): 1.0, _NARROW: 1.2}  # A fifth stage would take the L1 that its loads need.
 SHORT_WGRAD, LONG_WGRAD = {_WIDE: 1.0, _TALL: 0.93}, {_WIDE: 1.0, _TALL: 1.03}
+SKINNY = 64
 
 
 def are_tiny(mean_rows: float) -> bool:

@@ -40,11 +40,11 @@ def host(stream: Any, arguments: Arguments, numbers: Numbers, config: Config) ->
     kernel.launch("swiglu_cute_grouped_wgrad", stream, numbers["blocks"], gemm, x, [w], out, sizes)
 
 
-@takes(*GroupedWgrad._fields)
+@takes("by_row", "by_token", "out", "offsets", "tokens")
 def plan_wgrad(t: GroupedWgrad) -> Plan[GroupedWgrad]:
     transposed = not t.out.is_contiguous()
     out = t.out.mT if transposed else t.out
-    if not matrices.major(t.by_token, out, t.by_row):
+    if not (matrices.is_k_major(out) and matrices.can_group(t.by_token, out, t.by_row)):
         return matrices.CANNOT_GROUP
     (experts, m, n), rows = out.shape, len(t.by_row)
     numbers = {"blocks": sm_count(out.device), "rows": rows, "experts": experts, "m": m, "n": n}

@@ -16,55 +16,68 @@ GATHER_SHIFT = 8  # A producer that gathers needs more, so each consumer gives t
 
 
 @cute.kernel
-def kernel(x: Any, weights: Any, operands: Any, sizes: Any, gemm: Constexpr) -> None:
-    x_stages, w_stages, buffers, ring = shared_memory(gemm)
+def kernel(x: Any, weights: Any, adapter: Any, operands: Any, sizes: Any, gemm: Constexpr) -> None:
+    x_stages, w_stages, adapter_stages, buffers, ring = shared_memory(gemm)
     warp = Uint32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
     if warp == 1:
-        prefetch_descriptors(x, weights, gemm)
+        prefetch_descriptors(x, weights, adapter, gemm)
     pipeline.create(ring, gemm.tile, 1 + WARPGROUP_THREADS * (gemm.gathered is not None))
     if const_expr(gemm.tile.streams):  # With PDL, all of the above ran while the kernel before this one was ending.
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-    work = Work(x_stages, w_stages, ring, gemm.scheduler(gemm, *sizes))
+    work = Work(x_stages, w_stages, ring, gemm.scheduler(gemm, *sizes), adapter_stages)
 
     shift = GATHER_SHIFT * (gemm.gathered is not None)
     if warp < 4:
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS + 2 * shift)
         if ((warp == 0) | (gemm.gathered is not None)) & (work.scheduler.tiles > 0):
-            mainloop.produce(warp, x, weights, work, gemm)
+            mainloop.produce(warp, x, weights, adapter, work, gemm)
     else:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS - shift)
         mainloop.consume(warp // 4 - 1, buffers[None, warp - 4].iterator, operands, work, gemm)
 
 
-def prefetch_descriptors(x: Any, weights: Any, gemm: Gemm) -> None:
-    for name, copies in (("x", (x,)), ("weights", weights)):
+def prefetch_descriptors(x: Any, weights: Any, adapter: Any, gemm: Gemm) -> None:
+    for name, copies in (("x", (x,)), ("weights", weights), ("adapter", adapter)):
         for atom, *_ in copies if name != gemm.gathered else ():
             cpasync.prefetch_descriptor(atom)
 
 
 def shared_memory(gemm: Gemm) -> tuple[Any, ...]:
-    """The stages of tokens and of weights, a buffer for each consumer warp, and the barriers."""
-    tile, dtype, stages = gemm.tile, gemm.dtype, []
+    """The stages of tokens and of weights, an adapter's view of both, a buffer for each warp, and the barriers."""
+    tile, dtype, stages, adapter_stages = gemm.tile, gemm.dtype, [], []
     free = cute.arch.get_dyn_smem(Uint8, alignment=1024)  # A swizzle repeats every 1024 bytes.
-    for rows, k_major in ((tile.tokens, gemm.x_k_major), (tile.n, gemm.k_major)):
+    for rows, k_major, is_u in ((tile.tokens, gemm.x_k_major, True), (tile.n, gemm.k_major, False)):
         stages.append(tma.at(free, dtype, tma.swizzled(dtype, (rows, gemm.k_step, tile.stages), k_major)))
+        if gemm.rank:  # A step that is shorter than the others fills the start of its stage.
+            one = tma.swizzled(dtype, (rows, gemm.rank_step), k_major=is_u, piece=gemm.factor_piece)
+            every = cute.append(one.outer, cute.make_layout(tile.stages, stride=rows * gemm.k_step))
+            adapter_stages.append(tma.at(free, dtype, cute.make_composed_layout(one.inner, 0, every)))
         free += cute.size(stages[-1]) * dtype.width // 8
     buffers = cute.make_tensor(free, cute.make_layout((gemm.buffer_bytes, 8)))
-    return *stages, buffers, cute.recast_ptr(free + cute.size(buffers), dtype=Int64)
+    return *stages, tuple(adapter_stages), buffers, cute.recast_ptr(free + cute.size(buffers), dtype=Int64)
 
 
 def launch(
-    name: str, stream: Any, blocks: Int64, gemm: Gemm, x: Any, weights: Sequence[Any], operands: Any, sizes: Any = None
+    name: str,
+    stream: Any,
+    blocks: Int64,
+    gemm: Gemm,
+    x: Any,
+    weights: Sequence[Any],
+    operands: Any,
+    sizes: Any = None,
+    adapter: Sequence[Any] = (),
 ) -> None:
     """`x` is (M, K) and each of `weights` is (N, K), or is a `gather.Source`. `operands` are the epilogue's.
 
-    `sizes` are for the scheduler, unless it is the dense one.
+    `sizes` are for the scheduler, unless it is the dense one. `adapter` is u and a factor for each of `weights`.
     """
     tile = gemm.tile
     if sizes is None:
         sizes = x.shape[0], weights[0].shape[0], x.shape[1], scheduler.group_height(x.shape[0], tile.tokens)
-    named(name, kernel)(*loaders.describe(x, weights, gemm), operands, sizes, gemm).launch(
+    copies = *loaders.describe(x, weights, gemm), loaders.describe_adapter(adapter, gemm)
+    named(name, kernel)(*copies, operands, sizes, gemm).launch(
         grid=[Int32(blocks), 1, 1],
         block=[3 * WARPGROUP_THREADS, 1, 1],
         smem=tile.ring_bytes + 8 * gemm.buffer_bytes,

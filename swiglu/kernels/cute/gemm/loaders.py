@@ -8,14 +8,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Uint32, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Int32, Uint32, const_expr, cute, range_constexpr
 from cutlass.cute import Tensor
 
-from swiglu.kernels.costs import STEP_BYTES
 from swiglu.kernels.cute.gemm import gather, pipeline, tma
 from swiglu.kernels.cute.gemm.scheduler import TileCoordinate
 
 MN_PIECE = 64  # A box that is contiguous along M or N, and not along K, is 128 bytes wide.
+Box = tuple[Any, ...]  # A TMA load's copy, its corner, its place in the stage, and whether L2 is to evict it first.
 
 
 def x_piece(gemm: Any) -> int:
@@ -39,6 +39,15 @@ def describe(x: Any, weights: Any, gemm: Any) -> tuple[Any, tuple[Any, ...]]:
     )
 
 
+def describe_adapter(adapter: Any, gemm: Any) -> tuple[Any, ...]:
+    """The copies of u, which is (M, rank), and of a factor for each of the weights, which is (N, rank)."""
+    if not adapter:
+        return ()
+    u, *factors = adapter
+    of_factors = [tma.loader(factor, (gemm.factor_piece, gemm.rank_step), k_major=False) for factor in factors]
+    return tma.loader(u, (gemm.tile.tokens, gemm.rank_step)), *of_factors
+
+
 def _transposed(matrix: Tensor) -> cute.Layout:
     return cute.make_layout(matrix.shape[::-1], stride=matrix.stride[::-1])
 
@@ -50,6 +59,7 @@ class Loader(NamedTuple):
     thread: Uint32
     x: Any
     weights: Any
+    adapter: Any
     work: Any
 
 
@@ -68,6 +78,19 @@ def first_token(loader: Loader, at: TileCoordinate, gemm: Any) -> Int32:
     live, rows = ((at.row, at.end_row), gemm.tile.tokens) if at.k_range is None else (at.k_range, gemm.k_step)
     source = loader.x if gemm.gathered == "x" else loader.weights[0]
     return gather.lane_token(loader.thread, source, live[0], rows, live)
+
+
+@cute.jit
+def adapter_steps(loader: Loader, at: TileCoordinate, step: Uint32, gemm: Constexpr) -> Uint32:
+    """Loads the steps of the adapter, if there is one, and returns the next step. u is in the rows' order already."""
+    if const_expr(gemm.rank > 0):
+        for j in cutlass.range(gemm.rank_steps, unroll=1):
+            pipeline.wait_until_empty(loader.work.ring, gemm.tile, step)
+            _issue(loader, _adapter_boxes(loader, at, j * gemm.rank_step, step, gemm), step, gemm)
+            if const_expr(gemm.gathered is not None):  # The barrier counts on every thread, with or without copies.
+                pipeline.arrive_after_copies(loader.work.ring, gemm.tile, step)
+            step += 1
+    return step
 
 
 @cute.jit
@@ -131,30 +154,46 @@ def gathering_k(
     return step, token
 
 
+def _copy_boxes(loader: Loader, at: TileCoordinate, k: Uint32, step: Uint32, gemm: Any) -> None:
+    x_stage, w_stage = _stage(loader.work.x_stages, step, gemm), _stage(loader.work.w_stages, step, gemm)
+    of_x = [] if gemm.gathered == "x" else _x_boxes(loader.x, x_stage, at, k, gemm)
+    of_w = [] if gemm.gathered == "weights" else _w_boxes(loader.weights, w_stage, gemm.piece, at, k, gemm)
+    _issue(loader, of_x + of_w, step, gemm)
+
+
+def _adapter_boxes(loader: Loader, at: TileCoordinate, k: Uint32, step: Uint32, gemm: Any) -> list[Box]:
+    (u, *factors), (u_stage, factor_stage) = loader.adapter, (_stage(s, step, gemm) for s in loader.work.adapter_stages)
+    return _x_boxes(u, u_stage, at, k, gemm) + _w_boxes(factors, factor_stage, gemm.factor_piece, at, k, gemm)
+
+
 @cute.jit
-def _copy_boxes(loader: Loader, at: TileCoordinate, k: Uint32, step: Uint32, gemm: Constexpr) -> None:
+def _issue(loader: Loader, boxes: Any, step: Uint32, gemm: Constexpr) -> None:
     """Issues a step's TMA loads. If four warps gather, they share these too, so that none of them falls behind."""
-    ring, boxes = loader.work.ring, _boxes(loader, at, k, step, gemm)
+    ring = loader.work.ring
     if (gemm.gathered is None) | (loader.warp == 3):
-        pipeline.expect_tx(ring, gemm.tile, step, sum(cute.size(box, mode=[0]) for _, _, box, _ in boxes) * STEP_BYTES)
+        pipeline.expect_tx(ring, gemm.tile, step, sum(cute.size(box) for _, _, box, _ in boxes) * gemm.dtype.width // 8)
     for i in range_constexpr(len(boxes)):
         copy, corner, box, evict_first = boxes[i]
         if (gemm.gathered is None) | (loader.warp == i % 4):
             tma.load(copy, corner, box, pipeline.full(ring, gemm.tile, step), evict_first)
 
 
-def _boxes(loader: Loader, at: TileCoordinate, k: Uint32, step: Uint32, gemm: Any) -> list[tuple[Any, ...]]:
-    """For each TMA load of a step: its copy, its corner, its box in the stage, and whether L2 is to evict it first."""
-    tile, each = gemm.tile, gemm.output_tile[1] // gemm.piece
-    boxes: list[tuple[Any, ...]] = []
-    x_stage, w_stage = _stage(loader.work.x_stages, step, gemm), _stage(loader.work.w_stages, step, gemm)
-    for p in range(0 if gemm.gathered == "x" else tile.tokens // x_piece(gemm)):
-        box = cute.local_tile(x_stage, (x_piece(gemm), gemm.k_step), (p, 0))
-        boxes.append((loader.x, (at.row + p * x_piece(gemm), k), box, False))
-    for p in range(0 if gemm.gathered == "weights" else tile.n // gemm.piece):
-        w, box = loader.weights[p // each], cute.local_tile(w_stage, (gemm.piece, gemm.k_step), (p, 0))
-        boxes.append((w, (at.column + p % each * gemm.piece, k, at.expert)[: cute.rank(w[1])], box, tile.streams))
+def _x_boxes(x: Any, stage: Tensor, at: TileCoordinate, k: Uint32, gemm: Any) -> list[Box]:
+    piece = x_piece(gemm)
+    return [(x, (at.row + p * piece, k), _box(stage, piece, p), False) for p in range(gemm.tile.tokens // piece)]
+
+
+def _w_boxes(weights: Any, stage: Tensor, piece: int, at: TileCoordinate, k: Uint32, gemm: Any) -> list[Box]:
+    each, boxes = gemm.output_tile[1] // piece, []
+    for p in range(gemm.tile.n // piece):
+        w = weights[p // each]
+        corner = (at.column + p % each * piece, k, at.expert)[: cute.rank(w[1])]
+        boxes.append((w, corner, _box(stage, piece, p), gemm.tile.streams))
     return boxes
+
+
+def _box(stage: Tensor, piece: int, p: int) -> Tensor:
+    return cute.local_tile(stage, (piece, cute.size(stage, mode=[1])), (p, 0))
 
 
 def _group(at: TileCoordinate) -> tuple[Uint32, Uint32]:

@@ -5,8 +5,10 @@ which issue wgmma. In ping-pong they take whole tiles in turn, so that the tenso
 runs its epilogue. Otherwise they are cooperative, and each takes half of every tile.
 
 A grouped GEMM is the same loop with another scheduler, and perhaps with one operand gathered in place of its TMA loads.
+An adapter is a few more steps before the others, which pass through the same ring but may be shorter.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,10 +41,25 @@ class Gemm(NamedTuple):
     scheduler: Callable[..., Scheduler] = Dense  # It is called with this record, and then the launch's sizes.
     x_k_major: bool = True
     gathered: str | None = None  # It may be "x" or "weights".
+    rank: int = 0  # This is the adapter's, if there is one.
 
     @property
     def k_step(self) -> int:
         return STEP_BYTES * 8 // self.dtype.width
+
+    @property
+    def rank_step(self) -> int:
+        """An adapter's step takes this many terms, so that no time goes on loading or multiplying zeros."""
+        return math.gcd(self.rank, self.k_step)
+
+    @property
+    def rank_steps(self) -> int:
+        return self.rank // self.rank_step
+
+    @property
+    def factor_piece(self) -> int:
+        """A factor is contiguous along N, and one TMA copy loads this many of its columns."""
+        return math.gcd(self.output_tile[1], loaders.MN_PIECE)
 
     @property
     def steps_per_promotion(self) -> int:
@@ -66,15 +83,16 @@ class Work(NamedTuple):
     w_stages: Tensor
     ring: cute.Pointer
     scheduler: Scheduler
+    adapter_stages: tuple[Tensor, ...]  # These are the same stages, as u and the factor lie in them, or nothing.
 
 
 @cute.jit
-def produce(warp: Uint32, x: Any, weights: Any, work: Work, gemm: Constexpr) -> None:
+def produce(warp: Uint32, x: Any, weights: Any, adapter: Any, work: Work, gemm: Constexpr) -> None:
     """The block must have a tile.
 
     Finding a tile takes several divisions, in which the ring would run dry. So each lane finds one of the next 32.
     """
-    loader, load_tile = loaders.Loader(warp, gather.my_thread(), x, weights, work), loaders.for_tiles_of(gemm)
+    loader, load_tile = loaders.Loader(warp, gather.my_thread(), x, weights, adapter, work), loaders.for_tiles_of(gemm)
     last, locate, lane = work.scheduler.tiles - 1, work.scheduler.coordinate, Uint32(cute.arch.lane_idx())
     batch = locate(min(lane, last))
     step, following = Uint32(0), from_lane(batch, Uint32(0))
@@ -83,6 +101,7 @@ def produce(warp: Uint32, x: Any, weights: Any, work: Work, gemm: Constexpr) -> 
         if (i + 1) % 32 == 0:
             batch = locate(min(i + 1 + lane, last))
         coordinate, following = following, from_lane(batch, (i + 1) % 32)
+        step = loaders.adapter_steps(loader, coordinate, step, gemm)
         step, token = load_tile(loader, coordinate, following, step, token, gemm)
     if const_expr(gemm.gathered is not None):  # A thread must outlive its copies.
         cute.arch.cp_async_commit_group()
@@ -92,19 +111,15 @@ def produce(warp: Uint32, x: Any, weights: Any, work: Work, gemm: Constexpr) -> 
 @cute.jit
 def consume(group: Uint32, buffer: cute.Pointer, operands: Any, work: Work, gemm: Constexpr) -> None:
     """`group` says which of the two consumer warpgroups this is."""
-    x_stages, w_stages, ring, scheduler = work
+    x_stages, w_stages, ring, scheduler, adapter_stages = work
     tile, prologue, epilogue = gemm.tile, gemm.prologue, gemm.epilogue
     part = 0 if const_expr(tile.ping_pong) else group  # Which half of a cooperative tile's tokens is mine.
-    my_x, mma = cute.local_tile(x_stages, (tile.m, gemm.k_step), (part, 0, None)), instruction(gemm)
-    # wgmma reads shared memory itself, so these fragments are descriptors and not registers.
-    fragments = (
-        mma.make_fragment_A(mma.get_slice(0).partition_A(my_x)),
-        mma.make_fragment_B(mma.get_slice(0).partition_B(w_stages)),
-    )
-    total = cute.make_rmem_tensor(mma.partition_shape_C((tile.m, tile.n)), Float32)
+    fragments, for_adapter = my_fragments((x_stages, w_stages), part, gemm), gemm._replace(k_major=False)
+    adapter_fragments = my_fragments(adapter_stages, part, for_adapter) if const_expr(gemm.rank > 0) else ()
+    total = cute.make_rmem_tensor(instruction(gemm).partition_shape_C((tile.m, tile.n)), Float32)
 
     tiles, locate, steps_of = scheduler.tiles, scheduler.coordinate, scheduler.steps
-    first = (group - part) * steps_of(Uint32(0))  # Steps are numbered through the tiles of both warpgroups.
+    first = (group - part) * (gemm.rank_steps + steps_of(Uint32(0)))  # Steps are numbered through all tiles.
     for i in range(group - part, tiles, 2 if const_expr(tile.ping_pong) else 1):
         coordinate, steps = my_part(locate(i), part * tile.m), steps_of(i)
         clear(total)
@@ -115,10 +130,30 @@ def consume(group: Uint32, buffer: cute.Pointer, operands: Any, work: Work, gemm
             if tile.ping_pong & (i > 0):
                 cute.arch.barrier(barrier_id=1 + group, number_of_threads=2 * WARPGROUP_THREADS)  # Wait for my turn.
             someone_waits = tile.ping_pong & (i + 1 < tiles)
+            accumulate_adapter(total, adapter_fragments, ring, first, for_adapter)
+            first += gemm.rank_steps
             accumulate(total, fragments, ring, first, steps, someone_waits, 2 - group, gemm)
         epilogue(total, coordinate, buffer, prepared)
-        first += steps + steps_of(i + 1) if const_expr(tile.ping_pong) else steps
+        first += steps + gemm.rank_steps + steps_of(i + 1) if const_expr(tile.ping_pong) else steps
     cute.arch.cp_async_bulk_wait_group(0, read=True)  # Shared memory must outlive the stores that read it.
+
+
+def my_fragments(stages: tuple[Tensor, ...], part: Uint32, gemm: Gemm) -> tuple[Tensor, Tensor]:
+    """wgmma reads shared memory itself, so these fragments are descriptors and not registers."""
+    (x_stages, w_stages), mma = stages, instruction(gemm)
+    my_x = cute.local_tile(x_stages, (gemm.tile.m, cute.size(x_stages, mode=[1])), (part, 0, None))
+    whole = mma.get_slice(0)
+    return mma.make_fragment_A(whole.partition_A(my_x)), mma.make_fragment_B(whole.partition_B(w_stages))
+
+
+def accumulate_adapter(total: Tensor, fragments: Any, ring: cute.Pointer, first: Uint32, gemm: Gemm) -> None:
+    """The adapter's steps. The last stays in flight, and `accumulate` releases its stage."""
+    for j in range(gemm.rank_steps):
+        pipeline.wait_until_full(ring, gemm.tile, first + j)
+        multiply(total, fragments, first + j, gemm)
+        if j > 0:
+            warpgroup.wait_group(1)
+            pipeline.release(ring, gemm.tile, first + j - 1)
 
 
 @cute.jit
@@ -144,7 +179,7 @@ def accumulate(
             warpgroup.wait_group(1)  # This step stays in flight, and the one before it has finished.
         else:
             warpgroup.wait_group(0)
-        if k > 0:
+        if (k > 0) | (gemm.rank > 0):
             pipeline.release(ring, gemm.tile, first + k - 1)
     warpgroup.wait_group(0)  # ptxas cannot tell that the last round has already waited.
 
@@ -184,7 +219,7 @@ def instruction(gemm: Gemm, add: bool = True) -> cute.TiledMma:
 def multiply(total: Tensor, fragments: Any, step: Uint32, gemm: Gemm, add: bool = True) -> None:
     """Issue one step's wgmma instructions."""
     warpgroup.fence()
-    for k in range(4):
+    for k in range(cute.size(fragments[0], mode=[2])):
         x, w = (fragment[None, None, k, step % gemm.tile.stages] for fragment in fragments)
         cute.gemm(instruction(gemm, add or k > 0), total, x, w, total)
     warpgroup.commit_group()

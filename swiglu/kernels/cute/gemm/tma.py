@@ -10,9 +10,12 @@ Copy = tuple[cute.CopyAtom, Tensor]  # A descriptor, and the matrix as coordinat
 EVICT_FIRST = 0x12F0000000000000  # This is the cache policy as `createpolicy` encodes it, from CUTLASS.
 
 
-def swizzled(dtype: Any, shape: tuple[int, ...], k_major: bool = True) -> cute.ComposedLayout:
-    """A layout that TMA can move, and that wgmma and stmatrix meet no bank conflict in."""
-    kind = f"K_SW{shape[1] * dtype.width // 8}" if k_major else "MN_SW128"
+def swizzled(dtype: Any, shape: tuple[int, ...], k_major: bool = True, piece: int = 64) -> cute.ComposedLayout:
+    """A layout that TMA can move, and that wgmma and stmatrix meet no bank conflict in.
+
+    If it is not K-major, it is made of boxes that are `piece` elements wide.
+    """
+    kind = f"K_SW{shape[1] * dtype.width // 8}" if k_major else f"MN_SW{piece * dtype.width // 8}"
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[kind], dtype)
     return cute.tile_to_shape(atom, shape, order=(1, 0, 2)[: len(shape)])
 
@@ -31,7 +34,7 @@ def storer(matrix: Tensor, box: tuple[int, int]) -> Copy:
 
 
 def _describe(operation: Any, matrix: Tensor, box: tuple[int, int], k_major: bool) -> Copy:
-    layout = swizzled(matrix.element_type, box, k_major)
+    layout = swizzled(matrix.element_type, box, k_major, piece=box[0])
     atom, coordinates = cpasync.make_tiled_tma_atom(operation, matrix, layout, box)
     return atom, coordinates
 

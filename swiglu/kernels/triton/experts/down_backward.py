@@ -9,13 +9,13 @@ import triton.language as tl
 
 from swiglu.kernels import grouped
 from swiglu.kernels.grouped import GroupedDownBackward, most_tiles
-from swiglu.kernels.interface import Options, Plan, Refusal, takes
+from swiglu.kernels.interface import Options, Plan, Refusal, rank_of, takes
 from swiglu.kernels.triton.activation import constant
 from swiglu.kernels.triton.experts.planning import plan_gemm
 from swiglu.kernels.triton.gemm import tiles
 from swiglu.kernels.triton.gemm.down_backward import backward_epilogue
 from swiglu.kernels.triton.gemm.epilogue import halves
-from swiglu.kernels.triton.gemm.mainloop import accumulate
+from swiglu.kernels.triton.gemm.mainloop import accumulate, adapter_tile
 from swiglu.kernels.triton.gemm.scheduler import grouped_tile, is_surplus
 from swiglu.kernels.triton.launch import operand_names
 from swiglu.kernels.triton.pdl import await_predecessor
@@ -38,10 +38,13 @@ def swiglu_grouped_down_backward(
     tiles_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
+    u_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     d_out_strides: tl.tuple,
     w_strides: tl.tuple,
+    RANK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -65,9 +68,13 @@ def swiglu_grouped_down_backward(
         live = rows < end
         d_rows = d_out_ptr + tl.load(tokens_ptr + rows, live, other=0).to(tl.int64) * d_out_strides[0]
         scale = tl.load(weights_ptr + tl.load(slots_ptr + rows, live, other=0), live, other=0.0).to(tl.float32)
+        adapter = None
+        if RANK > 0:
+            adapter = adapter_tile(u_ptr, rows, end, factor_ptr + expert * RANK * N + cols, cols < N, N, RANK)
         acc = accumulate(
-            d_rows, live, d_out_strides[1], w_rows, cols < N, w_strides[1], K, BK, DECODE, PRECISION, TRANSPOSED
-        )
+            d_rows, live, d_out_strides[1], w_rows, cols < N, w_strides[1],
+            K, BK, DECODE, PRECISION, TRANSPOSED, adapter, RANK,
+        )  # fmt: skip
         blocks = (acc,) if BN == PARTIAL_COLUMNS else halves(acc)
         for i in tl.static_range(BN // PARTIAL_COLUMNS):
             left = col + i * PARTIAL_COLUMNS
@@ -92,6 +99,7 @@ def plan_grouped_down_backward(operands: GroupedDownBackward, options: Options) 
         K=k,
         d_out_strides=d_out.stride(),
         w_strides=operands.w_down.stride(),
+        RANK=rank_of(operands),
         TRANSPOSED=operands.w_down.stride(1) != 1,
         PAIRED=options.layout == "interleaved",
         ACT=constant(options.activation),

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 
 from swiglu.kernels.grouped import GroupedGateUp, most_tiles
-from swiglu.kernels.interface import Options, Plan, takes
+from swiglu.kernels.interface import Options, Plan, rank_of, takes
 from swiglu.kernels.triton.activation import constant, gated
 from swiglu.kernels.triton.experts.planning import plan_gemm
 from swiglu.kernels.triton.gemm import tiles
 from swiglu.kernels.triton.gemm.epilogue import add_bias, alternate, halves, save_pre_activations, store
-from swiglu.kernels.triton.gemm.mainloop import accumulate
+from swiglu.kernels.triton.gemm.mainloop import accumulate, adapter_tile
 from swiglu.kernels.triton.gemm.scheduler import grouped_tile, is_surplus
 from swiglu.kernels.triton.launch import is_hopper, operand_names
 from swiglu.kernels.triton.pdl import await_predecessor
@@ -31,12 +31,15 @@ def swiglu_grouped_gate_up(
     tile_count_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
+    u_ptr: tl.tensor,
+    factor_gate_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     x_strides: tl.tuple,
     w_strides: tl.tuple,  # These are the packed weights' strides.
     b_strides: tl.tuple,  # These are the strides of the gate's view, and of the up's.
     up_distance: tl.tensor,  # In stacked weights, a row of Wu comes this many rows after its row of Wg: N or −N.
+    RANK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -62,9 +65,15 @@ def swiglu_grouped_gate_up(
         row = first_row + part * BM
         rows = row + tl.arange(0, BM)
         x_rows = x_ptr + tl.load(tokens_ptr + rows, rows < end, other=0).to(tl.int64) * x_strides[0]
+        adapter = None
+        if RANK > 0:
+            adapter = adapter_tile(
+                u_ptr, rows, end, factor_gate_ptr + expert * RANK * 2 * N + cols, w_mask, 2 * N, RANK
+            )
         acc = accumulate(
-            x_rows, rows < end, x_strides[1], w_rows, w_mask, w_strides[2], K, BK, DECODE, PRECISION, TRANSPOSED
-        )
+            x_rows, rows < end, x_strides[1], w_rows, w_mask, w_strides[2],
+            K, BK, DECODE, PRECISION, TRANSPOSED, adapter, RANK,
+        )  # fmt: skip
         gate, up = alternate(acc) if PAIRED else halves(acc)
         if b_gate_ptr is not None:
             gate = add_bias(gate, b_gate_ptr + expert * b_strides[0], b_strides[1], col, N)
@@ -86,6 +95,7 @@ def plan_grouped_gate_up(operands: GroupedGateUp, options: Options) -> Plan[Grou
         w_strides=operands.w_gate.stride(),
         b_strides=None if b_gate is None else b_gate.stride(),
         up_distance=-n if options.layout == "up_gate" else n,
+        RANK=rank_of(operands),
         BN=tile.n // 2,
         TRANSPOSED=operands.w_gate.stride(2) != 1,
         PAIRED=paired,

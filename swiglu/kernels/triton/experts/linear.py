@@ -1,14 +1,17 @@
-"""out[row] = x[row] · w[its expert]ᵀ: 2·rows·N·K FLOPs. The weights may be contiguous along K or along N."""
+"""out[row] = x[row] · w[its expert]ᵀ: 2·rows·N·K FLOPs. The weights may be contiguous along K or along N.
+
+For an adapter's skinny GEMM, N is the rank, and the time is that of reading x.
+"""
 
 import triton
 import triton.language as tl
 
 from swiglu.kernels.grouped import GroupedLinear, most_tiles
-from swiglu.kernels.interface import Options, Plan, takes
+from swiglu.kernels.interface import Options, Plan, rank_of, takes
 from swiglu.kernels.triton.experts.planning import plan_gemm
 from swiglu.kernels.triton.gemm import tiles
 from swiglu.kernels.triton.gemm.epilogue import store
-from swiglu.kernels.triton.gemm.mainloop import accumulate
+from swiglu.kernels.triton.gemm.mainloop import accumulate, adapter_tile
 from swiglu.kernels.triton.gemm.scheduler import grouped_tile, is_surplus
 from swiglu.kernels.triton.launch import is_hopper, operand_names
 from swiglu.kernels.triton.pdl import await_predecessor
@@ -21,9 +24,14 @@ def swiglu_grouped_linear(
     out_ptr: tl.tensor,
     tile_count_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,  # This is None unless x is gathered.
+    u_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    x_strides: tl.tuple,
     w_strides: tl.tuple,
+    RANK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -41,15 +49,23 @@ def swiglu_grouped_linear(
     for part in range(parts):
         row = first_row + part * BM
         rows = row + tl.arange(0, BM)
-        x_rows = x_ptr + rows.to(tl.int64) * K
-        acc = accumulate(x_rows, rows < end, 1, w_rows, cols < N, w_strides[2], K, BK, DECODE, PRECISION, TRANSPOSED)
+        sources = rows if tokens_ptr is None else tl.load(tokens_ptr + rows, rows < end, other=0)
+        x_rows, adapter = x_ptr + sources.to(tl.int64) * x_strides[0], None
+        if RANK > 0:
+            adapter = adapter_tile(u_ptr, rows, end, factor_ptr + expert * RANK * N + cols, cols < N, N, RANK)
+        acc = accumulate(
+            x_rows, rows < end, x_strides[1], w_rows, cols < N, w_strides[2],
+            K, BK, DECODE, PRECISION, TRANSPOSED, adapter, RANK,
+        )  # fmt: skip
         store(out_ptr, (N, 1), acc, row, col, end, N)
 
 
 @takes(*operand_names(swiglu_grouped_linear), "offsets")
 def plan_grouped_linear(operands: GroupedLinear, options: Options) -> Plan[GroupedLinear]:
-    x, (experts, n, k) = operands.x, operands.w.shape
-    tile = tiles.grouped(len(x), experts, n, x.element_size(), wide=is_hopper(x.device))
-    programs = most_tiles(len(x), experts) * triton.cdiv(n, tile.n)
-    arguments = dict(N=n, K=k, w_strides=operands.w.stride(), TRANSPOSED=operands.w.stride(2) != 1)
+    x, rows, (experts, n, k) = operands.x, len(operands.out), operands.w.shape
+    tile = tiles.grouped(rows, experts, n, x.element_size(), wide=is_hopper(x.device))
+    tile = tiles.skinny(n, tile) if n <= tiles.SKINNY and x.element_size() == 2 else tile
+    programs = most_tiles(rows, experts) * triton.cdiv(n, tile.n)
+    arguments = dict(N=n, K=k, x_strides=x.stride(), w_strides=operands.w.stride(), RANK=rank_of(operands))
+    arguments["TRANSPOSED"] = operands.w.stride(2) != 1
     return plan_gemm(swiglu_grouped_linear, tile, programs, operands, None, arguments)

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 
 from swiglu.kernels import costs
-from swiglu.kernels.interface import DownBackward, Options, Plan, Refusal, takes
+from swiglu.kernels.interface import DownBackward, Options, Plan, Refusal, rank_of, takes
 from swiglu.kernels.triton.activation import constant, gated_backward
 from swiglu.kernels.triton.gemm import tiles
 from swiglu.kernels.triton.gemm.epilogue import alternate, halves
+from swiglu.kernels.triton.gemm.mainloop import adapter_steps, adapter_tile
 from swiglu.kernels.triton.gemm.scheduler import tile_coordinate
 from swiglu.kernels.triton.launch import TritonLauncher, describe, is_hopper, operand_names
 from swiglu.layout import addressable, are_dense, rows
@@ -26,10 +27,13 @@ def swiglu_down_backward(
     d_gate_ptr: tl.tensor,
     d_up_ptr: tl.tensor,
     y_ptr: tl.tensor,  # This is None if y is not wanted.
+    u_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     h_stride: tl.tensor,  # This leads from row to row in gate, up and their gradients.
+    RANK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -39,6 +43,10 @@ def swiglu_down_backward(
     for tile in tl.range(tl.program_id(0), tl.cdiv(M, BM) * tl.cdiv(N, BN), tl.num_programs(0), flatten=True):
         row, col = tile_coordinate(tile, M, N, BM, BN)
         acc = tl.zeros((BM, BN), tl.float32)
+        if RANK > 0:
+            cols = col + tl.arange(0, BN)
+            adapter = adapter_tile(u_ptr, row + tl.arange(0, BM), M, factor_ptr + cols, cols < N, N, RANK)
+            acc = adapter_steps(acc, adapter, RANK, False, None)
         for k in range(tl.cdiv(K, BK)):
             acc = tl.dot(d_out.load([row, k * BK]), w_down.load([k * BK, col]), acc)
         # Rounded as cuBLAS would round it, the tile leaves enough registers to finish it a quarter at a time.
@@ -125,11 +133,15 @@ def plan_down_backward(operands: DownBackward, options: Options) -> Plan[DownBac
         N=n,
         K=k,
         h_stride=2 * n if options.layout else n,
+        RANK=rank_of(t),
         BM=tile.m,
         BN=tile.n,
         BK=tile.k,
         PAIRED=options.layout == "interleaved",
         ACT=constant(options.activation),
     )
-    programs, resources = min(costs.tile_count(tile, problem), problem.sm_count), tile.resources
+    programs, resources = (
+        min(costs.tile_count(tile, problem), problem.sm_count),
+        tile.beside_adapter(rank_of(t)).resources,
+    )
     return TritonLauncher(swiglu_down_backward, programs, operands, options.layout, arguments, **resources)

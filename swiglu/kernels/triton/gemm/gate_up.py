@@ -14,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from swiglu.kernels import costs
-from swiglu.kernels.interface import GateUp, Launch, Options, Plan, Refusal, takes, tma_can_store
+from swiglu.kernels.interface import GateUp, Launch, Options, Plan, Refusal, rank_of, takes, tma_can_store
 from swiglu.kernels.triton.activation import constant, gated
 from swiglu.kernels.triton.gemm import tiles
 from swiglu.kernels.triton.gemm.epilogue import add_bias, columns, save_pre_activations, store
-from swiglu.kernels.triton.gemm.mainloop import pointer_mainloop, tma_mainloop, uses_tf32
+from swiglu.kernels.triton.gemm.mainloop import adapter_tile, pointer_mainloop, tma_mainloop, uses_tf32
 from swiglu.kernels.triton.gemm.scheduler import tile_coordinate
 from swiglu.kernels.triton.gemm.tiles import Tile
 from swiglu.kernels.triton.launch import TritonLauncher, describe, is_hopper, operand_names
@@ -54,6 +54,9 @@ def swiglu_gate_up(
     n_tokens_ptr: tl.tensor,
     actual_scale_ptr: tl.tensor,
     checksum_ptr: tl.tensor,
+    u_ptr: tl.tensor,
+    factor_gate_ptr: tl.tensor,
+    factor_up_ptr: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -65,6 +68,8 @@ def swiglu_gate_up(
     b_strides: tl.tuple,
     x_scale_stride: tl.tensor,
     w_scale_strides: tl.tuple,
+    factor_strides: tl.tuple,
+    RANK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -102,12 +107,19 @@ def swiglu_gate_up(
             gate_scale = columns(w_gate_scale_ptr, w_scale_strides[0], col, N, BN)
             up_scale = columns(w_up_scale_ptr, w_scale_strides[1], col, N, BN)
 
+        adapter = None
+        if RANK > 0:  # Its columns go in the order that each main loop gives the weights.
+            j = tl.arange(0, 2 * BN)
+            cols, is_up = (col + j % BN, (j < BN) == UP_FIRST) if LOADER == "tma" else (col + j // 2, j % 2 == 1)
+            along = cols * factor_strides[1]
+            in_factors = tl.where(is_up, factor_up_ptr + along, factor_gate_ptr + along)
+            adapter = adapter_tile(u_ptr, tokens, M, in_factors, cols < N, factor_strides[0], RANK)
         if LOADER == "tma":
-            gate, up = tma_mainloop(x, w_gate, row, col, K, BM, BN, BK, UP_FIRST)
+            gate, up = tma_mainloop(x, w_gate, row, col, K, BM, BN, BK, UP_FIRST, adapter, RANK)
         else:
             gate, up = pointer_mainloop(
                 x, w_gate, w_up, x_strides, w_gate_strides, w_up_strides, row, col, M, N, K,
-                BM, BN, BK, W_ALIGNMENT, LOADER == "decode", PRECISION,
+                BM, BN, BK, W_ALIGNMENT, LOADER == "decode", PRECISION, adapter, RANK,
             )  # fmt: skip
 
         # The epilogue's steps are scale, bias, save the pre-activations, activate, quantise and amax.
@@ -190,6 +202,8 @@ def launcher(operands: GateUp, options: Options, tile: Tile, up_first: bool, tf3
         b_strides=(_stride(t.b_gate), _stride(t.b_up)),
         x_scale_stride=None if t.x_scale is None else int(t.x_scale.numel() > 1),
         w_scale_strides=(_stride(t.w_gate_scale), _stride(t.w_up_scale)),
+        factor_strides=None if t.factor_gate is None else t.factor_gate.stride(),
+        RANK=rank_of(t),
         BM=tile.m,
         BN=tile.n // 2,
         BK=tile.k,
@@ -201,7 +215,7 @@ def launcher(operands: GateUp, options: Options, tile: Tile, up_first: bool, tf3
     if options.quantization:
         arguments |= rounding_arguments(options.quantization, t.x.device, t.checksum is not None)
     programs = min(costs.tile_count(tile, problem), problem.sm_count) if tma else costs.tile_count(tile, problem)
-    resources = tile.resources | {"launch_pdl": pdl}
+    resources = tile.beside_adapter(rank_of(t)).resources | {"launch_pdl": pdl}
     return TritonLauncher(swiglu_gate_up, programs, operands, options.layout, arguments, **resources)
 
 

@@ -25,6 +25,8 @@ def tma_mainloop(
     BN: tl.constexpr,
     BK: tl.constexpr,
     UP_FIRST: tl.constexpr,
+    adapter: tl.tuple,
+    RANK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The gate and up tiles that start at (row, col).
 
@@ -32,7 +34,7 @@ def tma_mainloop(
     for stacked weights, interleaved ones and separate allocations alike, so nothing is repacked.
     """
     PROMOTE_EVERY: tl.constexpr = BK if x.dtype.primitive_bitwidth == 8 else None
-    acc = tl.zeros((BM, 2 * BN), tl.float32)
+    acc = adapter_steps(tl.zeros((BM, 2 * BN), tl.float32), adapter, RANK, False, None)
     for k in range(tl.cdiv(K, BK)):
         tokens, both = x.load([row, k * BK]), w.load([0, col, k * BK]).reshape(2 * BN, BK)
         acc = tl.dot(tokens, both.T, acc, max_num_imprecise_acc=PROMOTE_EVERY)
@@ -61,6 +63,8 @@ def pointer_mainloop(
     W_ALIGNMENT: tl.constexpr,  # Every row of both weights starts on a multiple of this many bytes.
     DECODE: tl.constexpr,
     PRECISION: tl.constexpr,
+    adapter: tl.tuple,
+    RANK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The same for any NVIDIA GPU, any strides and any alignment.
 
@@ -72,7 +76,21 @@ def pointer_mainloop(
     x_rows = x_ptr + rows.to(tl.int64) * x_strides[0]
     w_rows = tl.where(is_up, w_up_ptr + cols * w_up_strides[0], w_gate_ptr + cols * w_gate_strides[0])
     w_rows = tl.multiple_of(w_rows, W_ALIGNMENT)  # Triton 3.8 forgets this in the choice between two pointers.
-    acc = accumulate(x_rows, rows < M, x_strides[1], w_rows, cols < N, w_gate_strides[1], K, BK, DECODE, PRECISION)
+    acc = accumulate(
+        x_rows,
+        rows < M,
+        x_strides[1],
+        w_rows,
+        cols < N,
+        w_gate_strides[1],
+        K,
+        BK,
+        DECODE,
+        PRECISION,
+        False,
+        adapter,
+        RANK,
+    )
     return alternate(acc)
 
 
@@ -89,6 +107,8 @@ def accumulate(
     DECODE: tl.constexpr,
     PRECISION: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,  # The weights are not contiguous along K.
+    adapter: tl.tuple = None,
+    RANK: tl.constexpr = 0,
 ) -> tl.tensor:
     """A tile of x·Wᵀ. A row that is masked out is not read.
 
@@ -100,6 +120,7 @@ def accumulate(
     COLUMNS: tl.constexpr = w_rows.shape[0]
     ks = tl.arange(0, BK)
     acc = tl.zeros((COLUMNS, ROWS) if DECODE else (ROWS, COLUMNS), tl.float32)
+    acc = adapter_steps(acc, adapter, RANK, DECODE, PRECISION)
     for start in range(0, K, BK):
         k = (start + ks)[None, :]
         x = tl.load(x_rows[:, None] + k.to(tl.int64) * x_stride, x_mask[:, None] & (k < K), other=0.0)
@@ -115,6 +136,38 @@ def accumulate(
     if DECODE:
         acc = acc.T
     return acc
+
+
+@triton.jit
+def adapter_steps(
+    acc: tl.tensor, adapter: tl.tuple, RANK: tl.constexpr, DECODE: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """Adds a tile of u · factor. `adapter` is from `adapter_tile`."""
+    STEP: tl.constexpr = 16 if RANK % 32 else 32
+    for start in tl.static_range(0, RANK, STEP):
+        u_rows, row_mask, columns, column_mask, stride = adapter
+        r = start + tl.arange(0, STEP)
+        u = tl.load(u_rows[:, None] + r[None, :], row_mask[:, None], other=0.0)
+        factor = tl.load(columns[None, :] + r.to(tl.int64)[:, None] * stride, column_mask[None, :], other=0.0)
+        if DECODE:
+            acc = tl.dot(factor.T, u.T, acc, input_precision=PRECISION)
+        else:
+            acc = tl.dot(u, factor, acc, input_precision=PRECISION)
+    return acc
+
+
+@triton.jit
+def adapter_tile(
+    u_ptr: tl.tensor,
+    rows: tl.tensor,
+    end: tl.tensor,
+    columns: tl.tensor,  # These point into the factor's first row, one for each of the accumulator's columns.
+    column_mask: tl.tensor,
+    stride: tl.tensor,  # This leads to the factor's next row.
+    RANK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Where a tile's part of an adapter lies. With no adapter, RANK is 0, and a kernel passes None in its place."""
+    return u_ptr + rows.to(tl.int64) * RANK, rows < end, columns, column_mask, stride
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:

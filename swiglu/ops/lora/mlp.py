@@ -1,0 +1,101 @@
+"""The dense MLP with adapters: the factors, and then the usual two nodes, each of which is handed its u.
+
+Each node also finds the gradients that pass through u, so the adapter's share of the input's gradient is summed in
+dgrad's accumulator. Dropout lies between the input and u, so with it autograd has to follow u itself.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from swiglu.activation import Activation
+from swiglu.kernels import backends
+from swiglu.lora import padded
+from swiglu.operands import Axes
+from swiglu.ops import checks, down, elementwise, gate_up, gemm
+from swiglu.ops.checks import DTYPES
+from swiglu.ops.down import Down
+from swiglu.ops.gate_up import GateUp
+from swiglu.ops.library import composite
+from swiglu.ops.lora import pack
+from swiglu.ops.operator import Checked, Op, needs_grad
+
+
+class Operands(NamedTuple):
+    x: Annotated[Tensor, Axes("... hidden")]
+    w: Annotated[Tensor, Axes("gate hidden")]
+    w_up: Annotated[Tensor | None, Axes("up hidden")]
+    b: Annotated[Tensor | None, Axes("gate")]
+    b_up: Annotated[Tensor | None, Axes("up")]
+    w_down: Annotated[Tensor, Axes("out width")]
+    b_down: Annotated[Tensor | None, Axes("out")]
+    lora_a: Annotated[Tensor | None, Axes("rank hidden", DTYPES)]
+    lora_a_up: Annotated[Tensor | None, Axes("up_rank hidden", DTYPES)]
+    lora_b: Annotated[Tensor | None, Axes("gate rank", DTYPES)]
+    lora_b_up: Annotated[Tensor | None, Axes("up up_rank", DTYPES)]
+    lora_a_down: Annotated[Tensor | None, Axes("down_rank width", DTYPES)]
+    lora_b_down: Annotated[Tensor | None, Axes("out down_rank", DTYPES)]
+
+
+class Options(NamedTuple):
+    activation: Activation
+    layout: str | None
+    backend: str | None
+    recompute: bool
+    scales: tuple[float, ...]  # These and the dropouts are the gate's, the up's and the down projection's.
+    dropouts: tuple[float, ...]
+
+
+@composite
+class LoraMlp(Op[Operands, Options, Tensor]):
+    name = "lora_mlp"
+
+    @classmethod
+    def apply(cls, t: Operands, o: Options) -> Tensor:
+        CheckedLoraMlp.once(t, o)
+        if o.recompute and needs_grad(t):
+            return checkpoint(lambda *tensors: _adapted(Operands(*tensors), o), *t, use_reentrant=False)
+        return _adapted(t, o)
+
+    @classmethod
+    def check(cls, t: Operands, o: Options) -> None:
+        backends.check(o.backend)
+        checks.operands(cls.schema.fields, t, o.layout)
+        pack.check(t, o.layout)
+
+
+class CheckedLoraMlp(Checked):
+    op = LoraMlp
+
+
+def _adapted(t: Operands, o: Options) -> Tensor:
+    common, (*first_dropouts, down_dropout) = elementwise.Options(o.activation, o.layout, o.backend), o.dropouts
+    matrices = pack.Matrices(t.lora_a, t.lora_a_up, t.lora_b, t.lora_b_up, t.lora_a_down, t.lora_b_down)
+    f = pack.factors(matrices, pack.Options(o.scales, o.layout is None, t.x.dtype, o.backend))
+    first_half = gate_up.Operands(t.x, t.w, t.w_up, t.b, t.b_up)
+    if f.a is not None and any(first_dropouts):
+        first_half = gate_up.Operands(*first_half[:5], _dropped_u(t, f.a, first_dropouts), None, f.b, f.b_up)
+    elif f.a is not None:
+        first_half = gate_up.Operands(*first_half[:5], F.linear(t.x.detach(), f.a.detach()), f.a, f.b, f.b_up)
+    if down_dropout or not needs_grad(first_half):
+        y = GateUp.apply(first_half, gate_up.Options(*common))
+        if f.a_down is None or f.b_down is None:
+            return gemm.linear(y, t.w_down, t.b_down)
+        u = F.linear(F.dropout(y, down_dropout), f.a_down)
+        return gemm.adapted_linear(y, t.w_down, t.b_down, u, f.b_down)
+    y, h, *h_up = GateUp.call(first_half, gate_up.Options(*common, keep=gate_up.PASS_ON))
+    y = y.detach()
+    adapter: Any = () if f.a_down is None else (F.linear(y, f.a_down.detach()), f.a_down, f.b_down)
+    return Down.call(down.Operands(y, h, h_up[0] if h_up else None, t.w_down, t.b_down, *adapter), common)
+
+
+def _dropped_u(t: Operands, factor_a: Tensor, dropouts: list[float]) -> Tensor:
+    """Gate and up each draw a mask of their own."""
+    adapters = [
+        (padded(a.shape[0]), p) for a, p in zip((t.lora_a, t.lora_a_up), dropouts, strict=True) if a is not None
+    ]
+    parts = factor_a.split([rank for rank, _ in adapters])
+    return torch.cat([F.linear(F.dropout(t.x, p), a) for a, (_, p) in zip(parts, adapters, strict=True)], -1)
