@@ -28,13 +28,31 @@ def linear_parameters(layer: nn.Module, any_weight: bool = True) -> WeightAndBia
     if "forward" in layer.__dict__ and not has_own_forward(layer):
         return None
     weight, _ = parameters = weight_and_bias(layer)
-    is_plain = any_weight or type(weight) in PLAIN_TENSORS or is_dtensor(weight) or is_stand_in(weight)
-    return parameters if is_plain else None
+    is_readable = any_weight or type(weight) in PLAIN_TENSORS or is_dtensor(weight) or is_stand_in(weight)
+    return parameters if is_readable else None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether this is all here and is what it seems. A subclass may be sharded or quantised."""
+    return type(tensor) in PLAIN_TENSORS or is_stand_in(tensor)
 
 
 def plain_linear(layer: nn.Module) -> WeightAndBias | None:
     """The weight and bias, if a kernel may read them in the place of a call of `layer`."""
     return linear_parameters(layer, any_weight=False)
+
+
+def is_dropout_stock(layer: nn.Module) -> bool:
+    """Whether calling `layer` is exactly torch's dropout, or nothing at all. Monte Carlo dropout may replace it."""
+    cls = type(layer)
+    if (cls is not nn.Dropout and cls is not nn.Identity) or is_hooked(layer) or has_global_hook():
+        return False
+    return has_own_forward(layer) and written_in(cls.forward) == cls.__module__
+
+
+def written_in(function: object) -> str:
+    """The module that holds a function's code. A wrapper can copy a function's name, but not its globals."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def has_own_forward(layer: nn.Module, slot: str = "forward") -> bool:

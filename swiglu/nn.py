@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from swiglu import projections
 from swiglu.activation import Activation, resolve
 from swiglu.checkpointing import as_in_forward
-from swiglu.functional import gate_up, gate_up_packed, swiglu, swiglu_packed
+from swiglu.functional import gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
 from swiglu.kernels import backends
 from swiglu.layout import Layout
 from swiglu.modules import linear_parameters
@@ -23,8 +24,8 @@ from swiglu.torch_internals import is_dtensor, weight_and_bias
 class GatedMLP(nn.Module):
     """down_proj(act(gate_proj(x)) · up_proj(x)), with the parameters and state dict of Llama's MLP.
 
-    A projection that has become more than a plain `nn.Linear` (a LoRA adapter, a hook, quantised weights) is called as
-    a module, and only what remains is fused.
+    PEFT's LoRA adapters are fused too. A projection that has become anything else (hooked, quantised, adapted in
+    another way) is called as a module, and only what remains is fused.
 
     Args:
         hidden_size: The width of the input and the output.
@@ -80,13 +81,18 @@ def gated_mlp(
     """The MLP of these projections, fused as far as they now allow. With a layout, `gate` is the packed one."""
     first, last = linear_parameters(gate, any_weight=False), linear_parameters(down, any_weight=False)
     second = (None, None) if up is None else linear_parameters(up, any_weight=False)
-    fuse_gate_up, fuse_down = as_in_forward((first is not None and second is not None, last is not None))
-    if fuse_gate_up and fuse_down:
+    if as_in_forward(first is not None and second is not None and last is not None):
         # In a checkpoint's replay, a layer may have been hooked since the forward pass.
         (w, b), (w_down, b_down) = first or weight_and_bias(gate), last or weight_and_bias(down)
         w_up, b_up = second or weight_and_bias(up)
         operands, options = Operands(x, w, w_up, b, b_up, w_down, b_down), Options(activation, layout, backend)
         return route(Recompute, operands.for_training(), options) if recompute else route(Mlp, operands, options)
+
+    found = projections.read_as_in_forward((gate, down) if up is None else (gate, up, down))
+    if len(fusable := [each for each in found if each is not None]) == len(found):
+        return _with_adapters(x, fusable, layout, activation, recompute, backend)
+    # Only the whole MLP takes adapters, so now a projection that has one is called too.
+    fuse_gate_up = all(each is not None and each.lora is None for each in found[:-1])
 
     def through_modules(x: Tensor) -> Tensor:
         first_half = _fused_gate_up if fuse_gate_up else _called_gate_up
@@ -97,13 +103,28 @@ def gated_mlp(
     return through_modules(x)
 
 
+def _with_adapters(
+    x: Tensor,
+    found: list[projections.Projection],
+    layout: Layout | None,
+    activation: Activation,
+    recompute: bool,
+    backend: str | None,
+) -> Tensor:
+    names = ("gate_up", "down") if layout else ("gate", "up", "down")
+    lora = {name: each.lora for name, each in zip(names, found, strict=True) if each.lora is not None}
+    tensors: list[Any] = [each.weight for each in found] + [each.bias for each in found]
+    options: dict[str, Any] = {"activation": activation, "recompute": recompute, "backend": backend, "lora": lora}
+    return mlp_packed(x, *tensors, layout=layout, **options) if layout else mlp(x, *tensors, **options)
+
+
 def _fused_gate_up(
     x: Tensor, gate: nn.Module, up: Any, layout: Layout | None, activation: Activation, backend: str | None
 ) -> Tensor:
-    w, b = weight_and_bias(gate)
+    w, b, _, _ = projections.read_unchecked(gate)
     if layout:
         return gate_up_packed(x, w, b, layout=layout, activation=activation, backend=backend)
-    w_up, b_up = weight_and_bias(up)
+    w_up, b_up, _, _ = projections.read_unchecked(up)
     return gate_up(x, w, w_up, b, b_up, activation=activation, backend=backend)
 
 

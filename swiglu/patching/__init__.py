@@ -9,7 +9,7 @@ from torch import nn
 from swiglu.kernels import backends
 from swiglu.modules import is_linear_stock
 from swiglu.nn import GatedMLP
-from swiglu.patching import finding
+from swiglu.patching import finding, wrappers
 from swiglu.patching import fp8 as fp8_weights
 from swiglu.patching import transformers_internals as transformers
 from swiglu.patching.base import Patched, Settings, is_wrapped_for_parallelism, log_state, runs_own_forward, stands_for
@@ -61,6 +61,12 @@ def _patch(model: nn.Module, recompute: bool, fp8: bool, backend: str | None, tr
     report = Report()
     use_kernels = transformers.uses_hub_kernels(model)
     for name, module in list(model.named_modules()):
+        if wrappers.is_wrapper(module):
+            # The experts inside come later in this walk, and it is patched again if they are.
+            log_state(module, transaction)
+            if isinstance(module, Patched):
+                module.uninstall()
+            continue
         if finding.is_experts(module):
             report.experts.add(name)
         elif not finding.is_gated_mlp(module):
@@ -72,8 +78,7 @@ def _patch(model: nn.Module, recompute: bool, fp8: bool, backend: str | None, tr
             if name not in report.experts:
                 text = _patch_mlp(module, recompute, backend, use_kernels)
             else:
-                parent = model.get_submodule(name.rpartition(".")[0])
-                text = _patch_experts(module, parent, recompute, backend, use_kernels)
+                text = _patch_experts(module, *_holders(model, name), recompute, backend, use_kernels)
                 text += ", not in FP8, as experts have no FP8 form" if fp8 else ""
         except ValueError as reason:
             report.left[name] = f"{type(module).__name__}; {reason}"
@@ -136,7 +141,20 @@ def _try_fp8(mlp: PatchedMLP, transaction: Transaction) -> str:
     return "in FP8"
 
 
-def _patch_experts(experts: Any, parent: nn.Module, recompute: bool, backend: str | None, use_kernels: bool) -> str:
+def _holders(model: nn.Module, name: str) -> tuple[nn.Module, list[nn.Module]]:
+    """The parent of the module of this name, and the wrappers that PEFT has put between them, from the outside in."""
+    between: list[nn.Module] = []
+    while True:
+        child, name = name, name.rpartition(".")[0]
+        parent = model.get_submodule(name)
+        if not (child and wrappers.is_wrapper(parent)):
+            return parent, between
+        between.insert(0, parent)
+
+
+def _patch_experts(
+    experts: Any, parent: nn.Module, around: list[nn.Module], recompute: bool, backend: str | None, use_kernels: bool
+) -> str:
     if not (runs_own_forward(experts) or is_wrapped_for_parallelism(experts)):
         raise ValueError("its forward was replaced, as Liger's patch does")
     if transformers.GATING in vars(experts):
@@ -153,7 +171,9 @@ def _patch_experts(experts: Any, parent: nn.Module, recompute: bool, backend: st
     settings = with_reading(settings, experts, reading)
     _check_stands_for(settings, layer)
     PatchedExperts.install(experts, settings)
-    return describe_experts(experts, settings, reading)
+    for wrapper in around:
+        wrappers.adopt(wrapper)
+    return describe_experts(experts, settings, reading, around)
 
 
 def _is_from_hub(act_fn: nn.Module | None, use_kernels: bool) -> bool:

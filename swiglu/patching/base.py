@@ -63,15 +63,14 @@ class Patched(nn.Module):
     swiglu: Settings | None = None
 
     @classmethod
-    def install(cls, module: Any, settings: Settings) -> None:
+    def install(cls, module: Any, settings: Settings | None) -> None:
         if not isinstance(module, cls):
             _change_class(module, _subclass(cls, type(module)))  # type: ignore[arg-type]
         module.swiglu = settings
 
     def unpatched(self) -> Any:
         """A twin that has the original class, and shares this module's attributes."""
-        origin = vars(type(self)).get("_origin")
-        twin = object.__new__(origin[1] if origin else type(self))
+        twin: Any = object.__new__(original_class(self))
         vars(twin).update(vars(self))
         return twin
 
@@ -102,6 +101,12 @@ class Patched(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), self.swiglu and "patched by swiglu")))
+
+
+def original_class(module: nn.Module) -> type:
+    """The class that the module had before it was patched, unless another has been put on top since."""
+    origin = type(module).__dict__.get("_origin")
+    return origin[1] if origin else type(module)
 
 
 @functools.cache

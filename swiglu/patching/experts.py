@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from swiglu.checkpointing import as_in_forward
 from swiglu.functional import experts, swiglu_packed
 from swiglu.kernels import backends
+from swiglu.lora import LoRA
 from swiglu.modules import PLAIN_TENSORS
 from swiglu.ops.routing import CAST_BY_AUTOCAST, is_autocast_on
+from swiglu.patching import wrappers
 from swiglu.patching.base import Patched, Settings, stands_for
 from swiglu.patching.reading import guards
 from swiglu.patching.reading.experts import Reading, Stacks, read
@@ -44,25 +46,42 @@ def with_reading(settings: Settings, module: nn.Module, reading: Reading) -> Set
 class PatchedExperts(Patched):
     """A call runs `swiglu.experts` if it can. If not, it runs the original `forward`, in which the gating is fused.
 
-    The weights are looked up at each call, since adapters, offloading and sharding put others in place just for it.
+    The weights are looked up at each call, since offloading, sharding and those adapters that are not fused put others
+    in place just for it.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         settings = self.swiglu
         if settings is None or settings.experts is None or (stacks := settings.experts.stacks) is None:
             return super().forward(*args, **kwargs)
-        inputs = _by_position(args, kwargs) if kwargs else args
-        tensors = own_tensors(self, _WEIGHTS_AND_BIASES if stacks.has_bias else WEIGHTS)
-        is_as_read = self._gates_as_read(settings) and self._runs_as_read(stacks)
-        can_fuse = is_as_read and _are_routed(inputs, stacks) and _are_plain(inputs[0], tensors)
-        if not as_in_forward(can_fuse and is_worth_fusing(settings, stacks, inputs[0])):
+        inputs, tensors = _by_position(args, kwargs), self._tensors(stacks)
+        if not as_in_forward(self._can_fuse(settings, stacks, inputs, tensors, adapted=False)):
             return super().forward(*args, **kwargs)
-        run = _run_blocks if stacks.registry is None else _run_routed
-        if settings.recompute and torch.is_grad_enabled():
-            run = partial(checkpoint, run, use_reentrant=False)
-        if stacks.transposed:
-            tensors[0], tensors[1] = tensors[0].mT, tensors[1].mT
-        return run(settings, *inputs, *tensors)
+        return _run(settings, stacks, inputs, tensors, None)
+
+    def can_fuse_adapters(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether `run_with_adapters` may stand in for a call with these arguments."""
+        settings: Any = self.swiglu
+        # Each patched class has a copy of the function. A subclass on top may have a `forward` of its own.
+        is_called = getattr(type(self).forward, "__code__", None) is PatchedExperts.forward.__code__
+        if not is_called or (stacks := settings.experts.stacks) is None:
+            return False
+        return self._can_fuse(settings, stacks, _by_position(args, kwargs), self._tensors(stacks), adapted=True)
+
+    def run_with_adapters(self, args: tuple[Any, ...], kwargs: dict[str, Any], lora: dict[str, LoRA]) -> Tensor:
+        settings: Any = self.swiglu
+        stacks = settings.experts.stacks
+        return _run(settings, stacks, _by_position(args, kwargs), self._tensors(stacks), lora)
+
+    def _tensors(self, stacks: Stacks) -> list[Any]:
+        return own_tensors(self, _WEIGHTS_AND_BIASES if stacks.has_bias else WEIGHTS)
+
+    def _can_fuse(
+        self, settings: Settings, stacks: Stacks, inputs: tuple[Any, ...], tensors: list[Any], adapted: bool
+    ) -> bool:
+        if not (self._gates_as_read(settings) and self._runs_as_read(stacks) and _are_routed(inputs, stacks)):
+            return False
+        return _are_plain(inputs[0], tensors) and is_worth_fusing(settings, stacks, inputs[0], adapted)
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor:
         settings: Any = self.swiglu
@@ -87,7 +106,13 @@ class PatchedExperts(Patched):
                 return False
         return guards.still_set(self, stacks.flags)
 
+    @classmethod
+    def install(cls, module: Any, settings: Settings | None) -> None:
+        wrappers.adopt_future_wrappers()
+        super().install(module, settings)
+
     def read_again(self, settings: Settings) -> Settings:
+        wrappers.adopt_future_wrappers()  # The process that loads these experts may have patched nothing.
         twin = self.unpatched()
         try:
             reading = read(twin)
@@ -97,12 +122,13 @@ class PatchedExperts(Patched):
         return with_reading(settings, twin, reading) if same else settings
 
 
-def is_worth_fusing(settings: Settings, stacks: Stacks, like: Tensor) -> bool:
+def is_worth_fusing(settings: Settings, stacks: Stacks, like: Tensor, adapted: bool) -> bool:
     """The `torch` backend is slower than transformers' own code, so by default it runs only where it saves work."""
     if settings.backend is not None or settings.recompute:
         return settings.backend != "pallas"  # Pallas has a kernel for the gating only.
-    skips_unchosen_experts = stacks.registry is None and like.is_cpu
-    return skips_unchosen_experts or _has_kernels(like.device, like.dtype)
+    # It spares PEFT from building W + BA, and Llama 4 from running the experts that were not chosen.
+    saves_work = like.is_cpu and (adapted or stacks.registry is None)
+    return saves_work or _has_kernels(like.device, like.dtype)
 
 
 def _runs_as_stock(settings: Any, like: Tensor) -> bool:
@@ -124,6 +150,8 @@ def _default_backend(device: torch.device, dtype: torch.dtype) -> str:
 
 def _by_position(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """The arguments in order, or nothing if one has a name that the interface lacks."""
+    if not kwargs:
+        return args
     names = ARGUMENTS[len(args) : len(args) + len(kwargs)]
     return (*args, *[kwargs[name] for name in names]) if set(names) == set(kwargs) else ()
 
@@ -155,16 +183,27 @@ def _autocast_joins(x: Tensor, weight: Tensor) -> bool:
     return x.dtype in CAST_BY_AUTOCAST and weight.dtype in CAST_BY_AUTOCAST and is_autocast_on(x)
 
 
-def _run_routed(settings: Any, x: Tensor, index: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
+def _run(
+    settings: Settings, stacks: Stacks, inputs: tuple[Any, ...], tensors: list[Any], lora: dict[str, LoRA] | None
+) -> Tensor:
+    run: Any = _run_blocks if stacks.registry is None else _run_routed
+    if settings.recompute and torch.is_grad_enabled():
+        run = partial(checkpoint, run, use_reentrant=False)
+    if stacks.transposed:
+        tensors[0], tensors[1] = tensors[0].mT, tensors[1].mT
+    return run(settings, lora, *inputs, *tensors)
+
+
+def _run_routed(settings: Any, lora: Any, x: Tensor, index: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
     dtype = x.dtype
     if weights.dtype is torch.float64 and dtype is not torch.float64:
         weights = weights.float()
     layout, activation, backend = settings.layout, settings.activation, settings.backend
-    y = experts(x, index, weights, *tensors, layout=layout, activation=activation, backend=backend)
+    y = experts(x, index, weights, *tensors, layout=layout, activation=activation, lora=lora, backend=backend)
     return y if y.dtype is dtype else y.to(dtype)  # Stock answers in the input's dtype, even under autocast.
 
 
-def _run_blocks(settings: Any, x: Tensor, w: Tensor, w_down: Tensor) -> Tensor:
+def _run_blocks(settings: Any, lora: Any, x: Tensor, w: Tensor, w_down: Tensor) -> Tensor:
     """Llama 4 hands every token to every expert, multiplied by a score that is zero unless the expert was chosen.
 
     Without biases, a row of zeros has an output and a gradient of zero. So it is routed to no expert at all.
@@ -174,5 +213,5 @@ def _run_blocks(settings: Any, x: Tensor, w: Tensor, w_down: Tensor) -> Tensor:
     index = torch.where(blocks.any(-1, keepdim=True), expert, -1)
     weights = torch.ones_like(index, dtype=torch.float32)
     layout, activation, backend = settings.layout, settings.activation, settings.backend
-    y = experts(blocks, index, weights, w, w_down, layout=layout, activation=activation, backend=backend)
+    y = experts(blocks, index, weights, w, w_down, layout=layout, activation=activation, lora=lora, backend=backend)
     return y.flatten(0, 1)

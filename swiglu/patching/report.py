@@ -7,9 +7,11 @@ from typing import NoReturn
 
 from torch import nn
 
+from swiglu import peft_internals as peft
+from swiglu import projections
 from swiglu.activation import Activation
-from swiglu.patching import steps
-from swiglu.patching.base import Settings
+from swiglu.patching import steps, wrappers
+from swiglu.patching.base import Settings, runs_own_forward
 from swiglu.patching.experts import is_worth_fusing
 from swiglu.patching.reading.experts import Reading
 from swiglu.patching.reading.formula import CAST, Extras
@@ -71,8 +73,8 @@ def describe_mlp(mlp: nn.Module, settings: Settings) -> str:
     return ", ".join(notes)
 
 
-def describe_experts(experts: nn.Module, settings: Settings, reading: Reading) -> str:
-    """A patched layer of experts' line in the report."""
+def describe_experts(experts: nn.Module, settings: Settings, reading: Reading, around: list[nn.Module]) -> str:
+    """A patched layer of experts' line in the report. `around` holds PEFT's wrappers, from the outside in."""
     notes, stacks, reason = _describe_gating(settings), reading.stacks, reading.why_not_whole
     implementation = experts_implementation(experts)
     if stacks and stacks.registry is not None and implementation not in stacks.implementations:
@@ -83,12 +85,29 @@ def describe_experts(experts: nn.Module, settings: Settings, reading: Reading) -
         notes.append(f"only the gating fused, as {reason}")
     if settings.recompute:
         notes.append("so not recomputed" if reason else "recomputed")
+    adapted = _adapted_parameters(around, experts)
     if stacks and not reason:
-        weight = getattr(experts, WEIGHTS[0])
-        is_idle = not weight.is_meta and not is_worth_fusing(settings, stacks, weight)
-        where = f"{str(weight.dtype).removeprefix('torch.')} on {weight.device}"
-        notes.append(f"fused whole where there are kernels, but not in {where}" if is_idle else "fused whole")
+        fused, weight = [] if isinstance(adapted, str) else adapted, getattr(experts, WEIGHTS[0])
+        notes.append(_whole(fused))
+        if not weight.is_meta and not is_worth_fusing(settings, stacks, weight, bool(fused)):
+            where = f"{str(weight.dtype).removeprefix('torch.')} on {weight.device}"
+            notes[-1] += f" where there are kernels, but not in {where}"
+    if isinstance(adapted, str):
+        notes.append(f"and PEFT builds W + BA, as {adapted}")
+    elif adapted and reason:
+        notes.append("and PEFT builds W + BA")
     return ", ".join(notes)
+
+
+def _adapted_parameters(around: list[nn.Module], experts: nn.Module) -> list[str] | str:
+    """The parameters that have an active adapter, or the reason why their adapters are not fused."""
+    if not around:
+        return []
+    if not runs_own_forward(around[0]):
+        return "a wrapper has had its forward replaced"
+    if isinstance(adapters := wrappers.active_adapters(around, experts), str):
+        return adapters
+    return [peft.adapted_parameter(wrapper)[0] for wrapper, name in zip(around, adapters, strict=True) if name][::-1]
 
 
 def _describe_gating(settings: Settings) -> list[str]:
@@ -104,10 +123,22 @@ def _describe_activation(activation: Activation) -> str:
 
 def _describe_fusion(mlp: nn.Module, settings: Settings) -> str:
     layers = {name: getattr(mlp, name) for name in settings.projection_names()}
-    if called := [name for name, layer in layers.items() if not fusable_linear(layer)]:
-        return f"fused around calls to {', '.join(called)}"
+    found = {name: projections.read(layer) for name, layer in layers.items() if not fusable_linear(layer)}
+    reasons = {name: each for name, each in found.items() if isinstance(each, str)}
+    adapted = [name for name, each in found.items() if not isinstance(each, str) and each.lora is not None]
+    if reasons:
+        text = f"fused around calls to {', '.join(name for name in found if name in reasons or name in adapted)}"
+        if not any(peft.is_tuner(layer) for layer in layers.values()):
+            return text
+        name, reason = next(iter(reasons.items()))
+        return f"{text}, with no adapter fused, as {name} {reason}"
     before = {step for mode in (settings.extras or Extras()).steps for step in mode.before}
     gate, up, down = settings.projections
     if CAST in before and not steps.share_dtype(layers[gate], layers.get(up), layers[down]):
-        return f"fused up to its cast to the dtype of {down}"
-    return "fused whole while its dropout is off" if before - {CAST} else "fused whole"
+        text = f"fused up to its cast to the dtype of {down}"
+        return f"{text}, so with no adapter fused" if adapted else text
+    return _whole(adapted) + (" while its dropout is off" if before - {CAST} else "")
+
+
+def _whole(adapted: list[str]) -> str:
+    return f"fused whole with the adapters of {', '.join(adapted)}" if adapted else "fused whole"

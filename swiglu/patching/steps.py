@@ -6,13 +6,14 @@ A step before the down projection keeps the MLP from being fused whole, but only
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swiglu.modules import has_own_forward
-from swiglu.patching.reading.formula import CAST, DTYPES, Step, Steps, is_dropout
+from swiglu import projections
+from swiglu.modules import is_dropout_stock
+from swiglu.patching.reading.formula import CAST, DTYPES, Step, Steps
 from swiglu.recognise import fusable_linear
-from swiglu.torch_internals import has_global_hook, is_hooked
 
 
 def can_run(steps: Steps, layers: Mapping[str, Any], down: Any) -> bool:
@@ -36,21 +37,17 @@ def are_idle(steps: tuple[Step, ...], layers: Mapping[str, Any], gate: Any, up: 
 
 def share_dtype(gate: nn.Module, up: nn.Module | None, down: nn.Module) -> bool:
     """Whether the projections are known to have weights of one dtype. `up` is None if `gate` is packed."""
-    first, second, last = fusable_linear(gate), fusable_linear(gate if up is None else up), fusable_linear(down)
-    if first is None or second is None or last is None:
-        return False
-    return first[0].dtype == second[0].dtype == last[0].dtype
+    dtype = _dtype(gate)
+    return dtype is not None and dtype == _dtype(down) and (up is None or dtype == _dtype(up))
+
+
+def _dtype(layer: nn.Module) -> torch.dtype | None:
+    found = fusable_linear(layer) or projections.read(layer)
+    return None if isinstance(found, str) else found[0].dtype
 
 
 def _is_off(layer: Any) -> bool:
-    if not is_dropout(layer) or is_hooked(layer) or has_global_hook() or not has_own_forward(layer):
-        return False
-    return _has_torchs_forward(type(layer)) and (type(layer) is nn.Identity or not layer.training or layer.p == 0)
-
-
-def _has_torchs_forward(cls: type[nn.Module]) -> bool:
-    """Monte Carlo dropout may replace it. A wrapper can copy a function's name, but not its globals."""
-    return getattr(cls.forward, "__globals__", {}).get("__name__") == cls.__module__
+    return is_dropout_stock(layer) and (type(layer) is nn.Identity or not layer.training or layer.p == 0)
 
 
 def run(steps: tuple[Step, ...], layers: Mapping[str, Any], down: Any, h: Tensor) -> Tensor:

@@ -101,8 +101,12 @@ def test_lora_added_after_patching(cls, training, index):
         torch.manual_seed(0)
         peft.inject_adapter_in_model(config, each).train(training)
     assert_same_results(mlp, stock)
-    assert fused(mlp) == {("swiglu", "gate_up")[index]}
-    assert "fused around calls to" in swiglu.patch(mlp).patched[""]
+    line = swiglu.patch(mlp).patched[""]
+    assert "fused whole with the adapters of" in line
+    if training and "while its dropout is off" in line:
+        assert fused(mlp) == {("swiglu", "gate_up")[index]}
+    else:
+        assert "lora_pack" in fused(mlp)
 
 
 @pytest.mark.parametrize(("name", "value"), [("limit", 0.25), ("alpha", 0.5), ("limit", torch.tensor(0.5))])

@@ -46,8 +46,8 @@ def lora(*targets, **options):
         ("phi3", ["down_proj"], "gate_up"),
     ],
 )
-def test_lora(patch_first, family, targets, fused):
-    model, stock = changed(lora(*targets), patch_first, family)
+def test_dora_is_called(patch_first, family, targets, fused):
+    model, stock = changed(lora(*targets, use_dora=True), patch_first, family)
     assert_same_step(model, stock)
     assert fused in ops(model)
     want, merged = logits(stock), model.merge_and_unload()
@@ -56,9 +56,9 @@ def test_lora(patch_first, family, targets, fused):
 
 
 @when
-def test_lora_with_dropout_is_recomputed_with_the_same_mask(patch_first):
+def test_dora_with_dropout_is_recomputed_with_the_same_mask(patch_first):
     gradients = []
-    for each in changed(lora("up_proj", lora_dropout=0.5), patch_first, recompute=True):
+    for each in changed(lora("up_proj", lora_dropout=0.5, use_dora=True), patch_first, recompute=True):
         torch.manual_seed(1)
         each.train()(torch.arange(9, device=DEVICE)[None]).logits.square().sum().backward()
         gradients.append([p.grad for p in each.parameters() if p.requires_grad])
@@ -75,17 +75,6 @@ def test_an_mlp_that_peft_trains_whole(patch_first):
     stock.load_state_dict(model.state_dict())
     assert not swiglu.patch(model).left
     assert_same_step(model, stock)
-
-
-@when
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
-def test_lora_on_experts(patch_first, family):
-    adapt = lora(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
-    model, stock = changed(adapt, patch_first, family, backend=WHOLE)
-    assert_same_step(model, stock)
-    assert ops(model, logits) == {"experts"}
-    want, merged = logits(stock), model.merge_and_unload()
-    assert error(logits(merged), want) < 1e-4 and ops(merged, logits) == {"experts"}
 
 
 @when

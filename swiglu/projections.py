@@ -1,0 +1,61 @@
+"""An MLP's projection as a kernel sees it: a base layer's weight and bias, and perhaps one of PEFT's adapters."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from swiglu import peft_internals as peft
+from swiglu.checkpointing import as_in_forward
+from swiglu.lora import LoRA
+from swiglu.modules import WeightAndBias, plain_linear
+from swiglu.torch_internals import is_dtensor, weight_and_bias
+
+
+class Projection(NamedTuple):
+    """What stands for a call of a layer. `adapter` is PEFT's name for `lora`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    adapter: str = peft.NO_ADAPTER
+    lora: LoRA | None = None
+
+
+def base_parameters(layer: nn.Module) -> WeightAndBias | None:
+    """The weight and bias of a layer that has no adapter, if a kernel may read them in the place of a call."""
+    return plain_linear(layer)
+
+
+def read(layer: nn.Module) -> Projection | str:
+    """What a call of `layer` would compute now, or else why it has to be called, as the rest of a sentence about it."""
+    if not peft.is_kind(type(layer), peft.LINEAR):
+        tensors = base_parameters(layer)
+        return Projection(*tensors) if tensors else "is not a plain nn.Linear or PEFT's plain LoRA layer"
+    if reason := peft.call_refusal(layer) or peft.layer_refusal(layer, type(layer), peft.LINEAR):
+        return reason
+    if (tensors := base_parameters(peft.base_layer(layer))) is None:
+        return "has a base layer that is hooked, quantised or not an nn.Linear"
+    weight, bias = tensors
+    if is_dtensor(weight):
+        return "is sharded, unless FSDP gathers it before the call"
+    if not (names := peft.active_adapters(layer)):
+        return Projection(weight, bias)
+    return peft.adapter_refusal(layer, names, weight) or Projection(
+        weight, bias, names[0], peft.adapter(layer, names[0])
+    )
+
+
+def read_unchecked(layer: nn.Module, adapter: str = peft.NO_ADAPTER) -> Projection:
+    """`read`, for a layer that a kernel stood in for in the forward pass, whatever has changed since."""
+    base = peft.base_layer(layer) if peft.is_kind(type(layer), peft.LINEAR) else layer
+    weight, bias = base_parameters(base) or weight_and_bias(base)
+    return Projection(weight, bias, adapter, peft.adapter(layer, adapter) if adapter else None)
+
+
+def read_as_in_forward(layers: Sequence[nn.Module]) -> list[Projection | None]:
+    """Each layer's projection, or None if it has to be called. A checkpoint's replay gets the forward pass's."""
+    found = [None if isinstance(each, str) else each for each in map(read, layers)]
+    now = [None if each is None else each.adapter for each in found]
+    if (adapters := as_in_forward(now)) == now:
+        return found
+    return [None if name is None else read_unchecked(layer, name) for layer, name in zip(layers, adapters, strict=True)]
