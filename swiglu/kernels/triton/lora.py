@@ -42,7 +42,8 @@ def swiglu_lora_pack(
     for i in tl.static_range(len(PIECES)):
         block = tl.program_id(0) - PIECES[i].first_program
         if (block >= 0) & (block < PIECES[i].programs):
-            move(operands[PIECES[i].matrix], operands[PIECES[i].factor], scales[i], block, PIECES[i], UNPACK)
+            matrix_ptr, factor_ptr = operands[PIECES[i].matrix], operands[PIECES[i].factor]
+            move(matrix_ptr, factor_ptr, scales[i], block, PIECES, i, UNPACK)
 
 
 @triton.jit
@@ -51,9 +52,11 @@ def move(
     factor_ptr: tl.tensor,
     scale: tl.tensor,
     block: tl.tensor,
-    P: tl.constexpr,
+    PIECES: tl.constexpr,
+    WHICH: tl.constexpr,
     UNPACK: tl.constexpr,
 ) -> None:
+    P: tl.constexpr = PIECES[WHICH]
     ACROSS: tl.constexpr = (P.n + P.BN - 1) // P.BN
     DOWN: tl.constexpr = (P.stop - P.start) // P.BR
     e = (block // (ACROSS * DOWN) * P.BE + tl.arange(0, P.BE)).to(tl.int64)[:, None, None]
