@@ -16,6 +16,7 @@ def versions() -> dict[str, str]:
         "nvidia-cutlass-dsl",
         "jax",
         "transformers",
+        "peft",
         "liger-kernel",
         "quack-kernels",
         "sonic-moe",

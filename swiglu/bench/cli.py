@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models = [case.model for case in routed.MODELS]
     add("--model", choices=models, action="append", help="keep only this model's cases of experts; may be repeated")
     add("--tokens", type=_count, action="append", metavar="N", help="keep only cases of N tokens; may be repeated")
+    add("--rank", type=_count, action="append", metavar="N", help="the rank in the LoRA suites; may be repeated")
     add("--dtype", choices=DTYPES, action="append", help="may be repeated")
     add("--layout", choices=("separate", *LAYOUTS), action="append", help="may be repeated")
     add("--skip", action="append", default=[], metavar="NAME", help="a contender to leave out; may be repeated")
@@ -55,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
         return _show(args.show, args.suites, show)
     plan = _plan(args)
     if not torch.cuda.is_available():
-        if args.shape or args.dtype or args.layout or args.model or args.tokens or args.stage or args.out:
+        if any((args.shape, args.dtype, args.layout, args.rank, args.model, args.tokens, args.stage, args.out)):
             raise SystemExit("There is no CUDA GPU here to measure on. `--show` prints the recorded figures.")
         print("There is no CUDA GPU here, so nothing is measured. These figures were recorded earlier.\n")
         return _show(SHIPPED, args.suites, show)
@@ -102,22 +103,26 @@ def _count(text: str) -> int:
 
 
 def _plan(args: argparse.Namespace) -> dict[str, list[Case]]:
-    """The cases of each suite: the user's shapes or the suite's own, in the user's dtypes and layouts."""
+    """The cases of each suite: the user's shapes or the suite's own, in the user's dtypes, layouts and ranks."""
     plan = {}
     for name in args.suites or (_TAKE_SHAPES if args.shape else SUITES):
         suite = SUITES[name]
+        usual_rank = suite.cases[0].rank  # This is 0 in a suite without adapters.
         cases = [
-            dataclasses.replace(case, dtype=dtype, layout=layout)
+            dataclasses.replace(case, dtype=dtype, layout=layout, rank=rank)
             for case in filter(suite.accepts, args.shape or suite.cases)
             for dtype, layout in itertools.product(args.dtype or [case.dtype], args.layout or [case.layout])
+            for rank in (args.rank if usual_rank and args.rank else [case.rank or usual_rank])
         ]
         if cases:
             plan[name] = list(dict.fromkeys(cases))
+    if args.rank and not any(cases[0].rank for cases in plan.values()):
+        raise SystemExit("--rank is for lora_mlp, lora_experts and lora_model. Name one of them.")
     unused = [case for case in args.shape or () if not any(SUITES[name].accepts(case) for name in plan)]
     if unused or not plan.keys() >= set(args.suites):
         raise SystemExit(
-            "The shapes do not fit the suites: elementwise takes TOKENSxWIDTH, gate_up and mlp take "
-            "TOKENSxHIDDENxWIDTH, and experts and experts_step take TOKENSxHIDDENxWIDTHxEXPERTSxTOPK."
+            "The shapes do not fit the suites: elementwise takes TOKENSxWIDTH, gate_up, mlp and lora_mlp take "
+            "TOKENSxHIDDENxWIDTH, and experts, experts_step and lora_experts take TOKENSxHIDDENxWIDTHxEXPERTSxTOPK."
         )
     return _selected(plan, args.model, args.tokens)
 

@@ -1,10 +1,12 @@
 """Write the README's table of figures from the records: `python -m swiglu.bench.headlines README.md`."""
 
 import argparse
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from swiglu.bench import routed
+from swiglu.bench.adapters import PEFT, RANK
 from swiglu.bench.record import OURS, SHIPPED, Case, Row
 from swiglu.bench.routed_peers import GROUPED_MM
 from swiglu.bench.suites import load
@@ -34,6 +36,7 @@ def markdown(folder: Path = SHIPPED) -> str:
     qwen, qwen_2048, qwen_token = routed.cases([routed.QWEN3], 8192, 2048, 1)
     (gpt_oss,) = routed.cases([routed.GPT_OSS], 8192)
     experts_step = find("experts_step", STEP, qwen)
+    lora_qwen, lora_llama = replace(qwen, rank=RANK), replace(LLAMA, tokens=4096, rank=RANK)
     lines = [
         line("The activation, forward, µs", find("elementwise", "forward", Case(8192, 0, 14336))),
         line("Wall time per call, one token, µs", find("call", "activation", Case(1, 0, 14336))),
@@ -56,6 +59,8 @@ def markdown(folder: Path = SHIPPED) -> str:
         line("Their decoding, one token in a CUDA graph, µs", find("experts", IN_GRAPH, qwen_token)),
         line("gpt-oss-20b's experts, a training step, µs", find("experts_step", STEP, gpt_oss)),
         line("Four patched Qwen3-30B layers' checkpointed step, µs", find("experts_model", CHECKPOINTED_STEP, qwen)),
+        line(f"LoRA of rank {RANK} on the MLP, a step of 4096 tokens, µs", find("lora_mlp", STEP, lora_llama)),
+        line(f"LoRA of rank {RANK} on Qwen3-30B's experts, a step, µs", find("lora_experts", STEP, lora_qwen)),
     ]
     return table(["", "swiglu", "eager", "best peer", "which is"], filter(None, lines))
 
@@ -68,7 +73,7 @@ def line(title: str, row: Row | None, metric: str = "time", ours: str = OURS, pe
     rivals = [name for name in peers or row.peers() if ours == RECOMPUTE or "recompute" not in name]
     if not (best := min(filter(values.__contains__, rivals), key=values.__getitem__, default="")):
         return []
-    eager = next((number(values[name]) for name in ("eager", STOCK, GROUPED_MM) if name in values), "")
+    eager = next((number(values[name]) for name in ("eager", STOCK, GROUPED_MM, PEFT) if name in values), "")
     return [title, number(values[ours]), eager, number(values[best]), f"`{best}`"]
 
 

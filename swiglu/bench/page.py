@@ -17,7 +17,8 @@ INTRODUCTION = """\
 
 Everything here was measured by `python -m swiglu bench`, through the public functions and their default backend,
 with the `cute` extra installed. `swiglu triton` names the other backend. A shape reads `tokens × width`, or
-`tokens, hidden → width` where there is a GEMM, or `tokens, model` for routed experts."""
+`tokens, hidden → width` where there is a GEMM, or `tokens, model` for routed experts, and then the rank of any
+LoRA adapters."""
 
 METHOD = """\
 ## Method
@@ -39,8 +40,8 @@ METHOD = """\
 - **Fingerprints.** A record holds a hash of the syntax trees of the files in `swiglu/kernels` that its suite can reach.
   When they change, this page and `--show` mark it as stale. Comments and docstrings do not count.
 - **Peers.** `torch.compile` compiles each case for its static shape, in the default mode. Liger, quack, SonicMoE and
-  triton_kernels take part when they are installed. `copy` and `cuBLAS alone` do only part of the work, and `limit` is
-  modelled: they are limits, not peers.
+  triton_kernels take part when they are installed. `copy`, `cuBLAS alone` and `swiglu frozen` do only part of the work,
+  and `limit` is modelled: they are limits, not peers, and have no result to check.
 
 ## Measure it yourself
 
@@ -50,6 +51,7 @@ python -m swiglu bench gate_up --shape 512x4096x11008     # one suite, on your o
 python -m swiglu bench --shape 4096x11008 --dtype float16 --layout interleaved
 python -m swiglu bench --shape 4096x2048x1024x64x8        # experts: tokens, hidden, width, experts and top-k
 python -m swiglu bench experts_step --model Qwen3-30B --tokens 2048 --brief   # one line a case, to tune by
+python -m swiglu bench lora_mlp --shape 2048x4096x11008 --rank 32             # LoRA, at your own rank
 python -m swiglu bench --out swiglu/bench/records --overwrite && python -m swiglu.bench.page docs   # this page
 ```
 

@@ -18,13 +18,23 @@ Function = Callable[..., Tensor]
 
 # A peer is imported at its first call, so that a broken one fails alone.
 _load: Callable[[str], Any] = cache(import_module)
-_PACKAGES = {"Liger": "liger_kernel", "quack": "quack", "SonicMoE": "sonicmoe", "triton_kernels": "triton_kernels"}
+_PACKAGES = {
+    "Liger": "liger_kernel",
+    "quack": "quack",
+    "SonicMoE": "sonicmoe",
+    "triton_kernels": "triton_kernels",
+    "QLoRA": "bitsandbytes",
+}
 
 
 def installed(contenders: dict[str, Any]) -> dict[str, Any]:
     """`contenders` without those whose name starts with that of a library that is not installed."""
     absent = tuple(name for name, package in _PACKAGES.items() if find_spec(package) is None)
     return {name: contender for name, contender in contenders.items() if not name.startswith(absent)}
+
+
+def has(name: str) -> bool:
+    return bool(installed({name: None}))
 
 
 def halves(layout: str, *operands: Tensor) -> tuple[Tensor, ...]:
@@ -92,14 +102,27 @@ class LlamaMLP(torch.nn.Module):
 
     def __init__(self, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = map(_linear, (w_gate, w_up, w_down))
+        self.gate_proj, self.up_proj, self.down_proj = map(linear, (w_gate, w_up, w_down))
         self.act_fn = torch.nn.SiLU()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
 
 
-def _linear(weight: Tensor) -> torch.nn.Linear:
+class Phi3MLP(torch.nn.Module):
+    """The same as transformers writes Phi-3's, whose gate and up are one projection."""
+
+    def __init__(self, w: Tensor, w_down: Tensor) -> None:
+        super().__init__()
+        self.gate_up_proj, self.down_proj = linear(w), linear(w_down)
+        self.activation_fn = torch.nn.SiLU()
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
+        return self.down_proj(up * self.activation_fn(gate))
+
+
+def linear(weight: Tensor) -> torch.nn.Linear:
     layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight.detach())
     return layer

@@ -21,7 +21,8 @@ OURS = "swiglu"  # The name of every contender from this package starts with thi
 TRITON = "swiglu triton"
 AGAIN = "swiglu again"  # This is the same call under a second name, so the gap between the two is noise.
 LIMIT = "limit"  # This time is modelled from the bytes that must move, and is not that of any call.
-CEILINGS = ("copy", "cuBLAS alone", LIMIT)  # These do only part of the work, so they are limits and not peers.
+FROZEN = "swiglu frozen"  # This is a LoRA step's frozen base with no adapter.
+CEILINGS = ("copy", "cuBLAS alone", LIMIT, FROZEN)  # These do only part of the work, so they are limits and not peers.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Case:
     """A problem's size and storage. `hidden` is the inner dimension of the GEMM, or 0 where there is none.
 
     With `experts`, each token goes to `top_k` of that many MLPs of this size, and `model` may name whose they are.
+    With `rank`, the weights are frozen, and LoRA adapters of that rank are trained.
     """
 
     tokens: int
@@ -39,20 +41,24 @@ class Case:
     experts: int = field(default=0, metadata=schema.OPTIONAL)
     top_k: int = field(default=0, metadata=schema.OPTIONAL)
     model: str = field(default="", metadata=schema.OPTIONAL)
+    rank: int = field(default=0, metadata=schema.OPTIONAL)
 
     def __post_init__(self) -> None:
         routable = self.hidden and 1 <= self.top_k <= self.experts
-        if min(self.tokens, self.width) < 1 or self.hidden < 0 or ((self.experts or self.top_k) and not routable):
+        has_sizes = min(self.tokens, self.width) >= 1 and min(self.hidden, self.rank) >= 0
+        if not has_sizes or ((self.experts or self.top_k) and not routable):
             raise ValueError(f"the shape {self.shape} is impossible")
         if self.dtype not in DTYPES:
             raise ValueError(f"the dtype {self.dtype!r} is not one of {', '.join(DTYPES)}")
 
     @property
     def shape(self) -> str:
+        sizes = f"{self.hidden} → {self.width}"
         if self.experts:
-            sizes = f"{self.hidden} → {self.width}, {self.top_k} of {self.experts}"
-            return f"{self.tokens}, {self.model or sizes}"
-        return f"{self.tokens}, {self.hidden} → {self.width}" if self.hidden else f"{self.tokens} × {self.width}"
+            sizes = self.model or f"{sizes}, {self.top_k} of {self.experts}"
+        elif not self.hidden:
+            return f"{self.tokens} × {self.width}"
+        return f"{self.tokens}, {sizes}, rank {self.rank}" if self.rank else f"{self.tokens}, {sizes}"
 
     @property
     def itemsize(self) -> int:

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
-from swiglu.bench.record import AGAIN, LIMIT, OURS, TRITON, Record, Row
+from swiglu.bench.record import AGAIN, FROZEN, LIMIT, OURS, TRITON, Record, Row
 from swiglu.bench.suites import SUITES
 from swiglu.bench.tables import number, table
 from swiglu.bench.targets import TIE, Comparison, Target
@@ -27,12 +27,13 @@ def text(record: Record) -> str:
 
 def brief(record: Record) -> str:
     """A line for each row, to tune by: our time, the best peer's, the most that the targets allow, and the verdict."""
-    header = [record.suite, "best peer", "its µs", OURS, TRITON, LIMIT, "target", "result"]
-    lines = [_brief_line(row, SUITES[record.suite].targets) for row in record.rows]
+    floor = FROZEN if any(row.case.rank for row in record.rows) else LIMIT
+    header = [record.suite, "best peer", "its µs", OURS, TRITON, floor, "target", "result"]
+    lines = [_brief_line(row, floor, SUITES[record.suite].targets) for row in record.rows]
     return "\n\n".join(filter(None, [table(header, lines, left=2), problems(record)]))
 
 
-def _brief_line(row: Row, targets: Sequence[Target]) -> list[str]:
+def _brief_line(row: Row, floor: str, targets: Sequence[Target]) -> list[str]:
     own = [target for target in targets if target.ours == OURS and not target.on_average]
     held = [(target.metric, comparison) for target in own for comparison in target.compare([row])]
     allowed = min((comparison.allowed for metric, comparison in held if metric == "time"), default=None)
@@ -42,7 +43,7 @@ def _brief_line(row: Row, targets: Sequence[Target]) -> list[str]:
         if not comparison.met
     )
     peer = min(row.peers(), key=row.peers().__getitem__, default="")
-    times = [_cell(row, "time", name) for name in (peer, OURS, TRITON, LIMIT)]
+    times = [_cell(row, "time", name) for name in (peer, OURS, TRITON, floor)]
     result = f"missed: {', '.join(missed)}" if missed else "met" if held else ""
     return [f"{row.op}, {row.case.shape}", peer, *times, "" if allowed is None else number(allowed), result]
 

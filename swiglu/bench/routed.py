@@ -4,17 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import swiglu
 from swiglu import reference
 from swiglu.bench import peers
 from swiglu.bench.record import Case, Row, Storage
-from swiglu.bench.suite import random
+from swiglu.bench.suite import patched, random
 from swiglu.bench.tables import table
 
 # transformers stores nearly all experts the first way, and gpt-oss's the second.
@@ -80,7 +79,7 @@ class Layer:
     """The parameters of a case's experts, under transformers' names and in its storage. Contenders share them."""
 
     case: Case
-    parameters: dict[str, nn.Parameter]
+    parameters: dict[str, Tensor]
 
     @classmethod
     def random(cls, case: Case, device: str) -> "Layer":
@@ -112,12 +111,12 @@ class Layer:
     def patched(self, backend: str | None = None) -> peers.Function:
         @cache  # Patching waits for the first call, so that a failure leaves out only this contender.
         def module() -> nn.Module:
-            parent = nn.ModuleDict({"experts": self.stock()})
-            if not (report := swiglu.patch(parent, backend=backend)).patched:
-                raise ValueError(report)
-            return parent["experts"]
+            return patched(nn.ModuleDict({"experts": self.stock()}), backend)["experts"]
 
         return lambda x, index, weights: module()(x, index, weights)
+
+    def with_matrices(self, w: Tensor, w_down: Tensor) -> "Layer":
+        return Layer(self.case, self.parameters | {"gate_up_proj": w, "down_proj": w_down})
 
     def upcast(self) -> "Layer":
         return Layer(self.case, {name: nn.Parameter(p.detach().float()) for name, p in self.parameters.items()})
@@ -137,6 +136,15 @@ class Layer:
                 y = reference.swiglu_packed(F.linear(rows, w, b), layout=self.case.layout, activation=activation)
                 outputs.append(F.linear(y, w_down, b_down))
         return (torch.cat(outputs)[order.argsort()].unflatten(0, index.shape) * weights[..., None]).sum(1)
+
+
+def run_with(experts: Any, function: peers.Function) -> None:
+    """Have a module of experts call `function(w, w_down, x, index, weights)`.
+
+    The weights are read at each call, since PEFT puts W + BA in their place just for it.
+    """
+    experts = experts.get_base_layer() if hasattr(experts, "get_base_layer") else experts
+    experts.forward = lambda *inputs: function(experts.gate_up_proj, experts.down_proj, *inputs)
 
 
 def _empty_module(case: Case, implementation: str = "grouped_mm") -> nn.Module:

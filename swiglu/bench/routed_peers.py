@@ -67,11 +67,14 @@ def _sonic() -> Callable[..., Any]:
 
 
 def sonic(layer: Layer) -> peers.Function:
-    """SonicMoE through the entry point that transformers calls. The token of each choice is listed beforehand."""
-    w, w_down = layer.matrices
-    tokens = torch.arange(layer.case.tokens, dtype=torch.int32, device=w.device).repeat_interleave(layer.case.top_k)
+    """(w, w_down, x, index, weights) -> SonicMoE's result, through the entry point that transformers calls.
 
-    def forward(x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    The token of each choice is listed beforehand.
+    """
+    case, device = layer.case, layer.matrices[0].device
+    tokens = torch.arange(case.tokens, dtype=torch.int32, device=device).repeat_interleave(case.top_k)
+
+    def forward(w: Tensor, w_down: Tensor, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         return _sonic()(
             x,
             router_scores=weights.flatten(),

@@ -1,15 +1,17 @@
 """What a suite is made of, and how its contenders are checked and then timed."""
 
+import copy
 import gc
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+import swiglu
 from swiglu.bench import timing
 from swiglu.bench.fingerprint import DENSE_KERNELS, Kernels
 from swiglu.bench.record import AGAIN, CEILINGS, LIMIT, OURS, TRITON, Case, Row
@@ -17,6 +19,7 @@ from swiglu.bench.targets import Target
 from swiglu.environment import describe
 from swiglu.kernels.backends import BACKENDS
 
+Module = TypeVar("Module", bound=nn.Module)
 Call = Callable[[], Any]  # It returns a tensor, or a sequence of them.
 Timer = Callable[[timing.Contenders], dict[str, timing.Quantiles]]
 Faults = Mapping[str, Mapping[str, str]]  # For a `Suite.key`, the contenders whose kernels faulted there, and how.
@@ -174,6 +177,24 @@ def check(
 
 def random(case: Case, device: str, *shape: int, scale: float = 1.0) -> Tensor:
     return torch.empty(shape, dtype=getattr(torch, case.dtype), device=device).normal_(std=scale)
+
+
+def sharing_weights(module: Module) -> Module:
+    """A copy for one contender to change, which reads the very same parameters."""
+    return copy.deepcopy(module, {id(p): p for p in module.parameters()})
+
+
+def in_float32(module: Module) -> Module:
+    """A copy to compute the expected result with. Parameters that are frozen stay so."""
+    upcast = {id(p): nn.Parameter(p.detach().float(), p.requires_grad) for p in module.parameters()}
+    return copy.deepcopy(module, upcast)
+
+
+def patched(module: Module, backend: str | None = None) -> Module:
+    """`module` after `swiglu.patch`. It raises if anything was left alone, which would then be timed as ours."""
+    if (report := swiglu.patch(module, backend=backend)).left or not report.patched:
+        raise ValueError(report)
+    return module
 
 
 def on_each_backend(call: Callable[..., Any], case: Case, device: str) -> dict[str, Call]:

@@ -32,11 +32,13 @@ BYTES_PER_WORKER = 5 << 30
 # quack's GEMMs take longest, serve every shape, and are compiled under a lock, at which a second process would idle.
 QUACK = "quack", "quack recompute"
 BUILT_ON_QUACK = *QUACK, "SonicMoE"
-EXPERTS_IMPORTS = (
+SLOW_IMPORTS = (
+    "peft",
+    "transformers.models.llama.modeling_llama",
     "transformers.models.qwen3_moe.modeling_qwen3_moe",
     "torch._inductor.compile_fx",
     "sonicmoe",
-    "liger_kernel.ops",
+    "liger_kernel.transformers.monkey_patch",
     "triton_kernels.matmul_ogs",
 )
 
@@ -195,8 +197,8 @@ def _preload(plan: Plan, skip: Collection[str], device: str) -> None:
         compiling = SUITES[suite].compiling
         if compiling and not compiling.apart:
             call_once(Job(suite, Case(128, 256 if case.hidden else 0, 256), skip=(*skip, *QUACK)), device)
-        elif case.experts:  # These peers compile anew for each shape, so a small case would only add to the work.
-            for module in EXPERTS_IMPORTS:
+        elif compiling:  # These peers compile anew for each shape, so a small case would only add to the work.
+            for module in SLOW_IMPORTS:
                 with contextlib.suppress(Exception):
                     import_module(module)
 

@@ -45,6 +45,7 @@ def test_a_malformed_shape_is_refused(shape, capsys):
         (["mlp", "--shape", "4x8"], "do not fit the suites"),
         (["experts", "--shape", "4x8x8"], "do not fit the suites"),
         (["mlp", "--model", "Mixtral"], "No case of these suites"),
+        (["mlp", "--rank", "8"], "--rank is for"),
         (["fastest"], "no suite 'fastest'"),
         (["--show", "nowhere"], "no such records"),
     ],
@@ -71,7 +72,14 @@ def test_cases_are_selected_by_model_and_tokens(plans, monkeypatch):
     assert {name: [case.shape for case in cases] for name, cases in plans[0].items()} == {
         "experts": ["2048, Qwen3-30B"],
         "experts_step": ["2048, Qwen3-30B", "2048, Mixtral"],
+        "lora_experts": ["2048, Qwen3-30B, rank 16"],
     }
+
+
+@pytest.mark.parametrize(("options", "ranks"), [([], [16]), (["--rank=8", "--rank=32"], [8, 32])])
+def test_only_the_lora_suites_give_a_shape_a_rank(plans, options, ranks):
+    main(["bench", "mlp", "lora_mlp", "--shape", "5x16x24", *options])
+    assert plans == [{"mlp": [Case(5, 16, 24)], "lora_mlp": [Case(5, 16, 24, rank=rank) for rank in ranks]}]
 
 
 @pytest.mark.parametrize(("stage", "compiles", "times"), [([], 1, 1), (["compile"], 1, 0), (["time"], 0, 1)])

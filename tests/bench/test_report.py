@@ -6,7 +6,7 @@ import pytest
 
 from swiglu.bench import headlines, page, report, routed
 from swiglu.bench.envelope import Origin
-from swiglu.bench.record import AGAIN, LIMIT, OURS, SHIPPED, Case, Record, Row
+from swiglu.bench.record import AGAIN, FROZEN, LIMIT, OURS, SHIPPED, Case, Record, Row
 from swiglu.bench.suites import SUITES
 from swiglu.bench.targets import Target
 from swiglu.bench.timing import Memory, Quantiles
@@ -98,6 +98,14 @@ def test_the_headlines_come_from_whichever_records_exist(tmp_path):
     Record("experts_step", Origin("GPU", {}), [timed, failed]).save(tmp_path / "experts_step.json")
     _, _, line = headlines.markdown(tmp_path).splitlines()
     assert line.replace(" ", "").endswith("|3000|9000|5200|`SonicMoE`|")
+
+
+def test_a_lora_step_is_held_to_the_frozen_floor_which_is_no_peer(tmp_path):
+    times = {OURS: 4600, FROZEN: 4000, "PEFT": 6800, "torch.compile": 5300}
+    step = Row("step", SUITES["lora_mlp"].cases[0], times={n: Quantiles(us, us, us, 1) for n, us in times.items()})
+    assert brief_cells("lora_mlp", step)[1:] == ["torch.compile", "5300", "4600", "", "4000", "4400", "missed: time"]
+    Record("lora_mlp", Origin("GPU", {}), [step]).save(tmp_path / "lora_mlp.json")
+    assert headlines.markdown(tmp_path).replace(" ", "").endswith("|4600|6800|5300|`torch.compile`|")
 
 
 def test_the_page_is_written_with_its_charts(tmp_path):

@@ -1,6 +1,7 @@
 """The suites' contenders and checks, on tiny CPU tensors."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -45,7 +46,8 @@ def test_targets_name_real_contenders(monkeypatch):
     monkeypatch.setattr(peers, "find_spec", lambda package: True)
     monkeypatch.setitem(BACKENDS, "cute", BACKENDS["torch"])
     for suite in SUITES.values():
-        cases = filter(suite.accepts, [Case(8, 0, 8), Case(8, 16, 8), Case(32, 16, 8), EXPERTS])
+        shapes = filter(suite.accepts, [Case(8, 0, 8), Case(8, 16, 8), Case(32, 16, 8), EXPERTS])
+        cases = [replace(case, rank=suite.cases[0].rank) for case in shapes]
         names = {OURS, LIMIT, ""} | {
             name for case in cases for trial in suite.trials(case, "cpu") for name in trial.contenders
         }

@@ -16,6 +16,9 @@ from swiglu.bench.suites import (
     gate_up,
     jax,
     ladder,
+    lora_experts,
+    lora_mlp,
+    lora_model,
     mlp,
     model,
 )
@@ -36,6 +39,9 @@ SUITES = {
         experts,
         experts_step,
         experts_model,
+        lora_mlp,
+        lora_experts,
+        lora_model,
         jax,
     )
 }

@@ -40,7 +40,7 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
     if case.tokens <= MAX_BATCHED:
         functions[BATCHED_MM] = layer.stock(BATCHED_MM)
     if not layer.is_gpt_oss:
-        functions[SONIC] = routed_peers.sonic(layer)
+        functions[SONIC] = partial(routed_peers.sonic(layer), *layer.matrices)
     calls: dict[str, Call] = {name: partial(function, x, index, weights) for name, function in functions.items()}
     if case.top_k.bit_count() == 1:  # Its routing compiles only for a power of two.
         calls[TRITON_KERNELS] = partial(routed_peers.triton_kernels(layer), x, logits)

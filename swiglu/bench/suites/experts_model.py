@@ -1,6 +1,5 @@
 """`swiglu.patch` in whole Qwen3-MoE layers: a checkpointed training step, and `generate`."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -10,12 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import swiglu
 from swiglu.bench import peers, routed, routed_peers, timing
 from swiglu.bench.fingerprint import KERNELS
 from swiglu.bench.record import OURS, Case
-from swiglu.bench.suite import Call, Compiling, Suite, Trial, random
-from swiglu.bench.suites.model import CHECKPOINTED_STEP, CONTEXT, LAYERS, LIGER, MAX_DECODED, STOCK, TOLERANCE, batch_of
+from swiglu.bench.suite import Call, Compiling, Suite, Trial, in_float32, patched, random, sharing_weights
+from swiglu.bench.suites.model import (
+    CHECKPOINTED_STEP,
+    CONTEXT,
+    LAYERS,
+    LIGER,
+    MAX_DECODED,
+    STOCK,
+    TOLERANCE,
+    batch_of,
+    causal_lm,
+)
 from swiglu.bench.targets import Target, of_op
 
 GENERATE = "generate"
@@ -31,11 +39,11 @@ def states(case: Case, device: str, tokens: int) -> Tensor:
     return x
 
 
-def qwen(case: Case, device: str) -> Any:
-    """A model with random weights, in which rounding changes neither a router's choice nor the next token.
+def qwen(case: Case, device: str, vocab_size: int = 8) -> Any:
+    """A model with random weights, in which rounding changes no router's choice.
 
     One different choice would outweigh every other error, and no check could tell a right contender from a wrong one.
-    So the routers read channels that no layer writes, and the head favours the token after the one that came in.
+    So the routers read channels that no layer writes.
     """
     transformers = import_module("transformers")
     heads = max(1, case.hidden // 64)
@@ -49,15 +57,11 @@ def qwen(case: Case, device: str) -> Any:
         num_attention_heads=heads,
         num_key_value_heads=heads if heads % 8 else heads // 8,
         head_dim=128,
-        vocab_size=PROMPT + NEW_TOKENS,
+        vocab_size=vocab_size,
         initializer_range=case.hidden**-0.5,
     )
-    options = {"attn_implementation": "sdpa", "experts_implementation": routed_peers.GROUPED_MM}
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, case.dtype), **options)
+    model = causal_lm(config, case, device, experts_implementation=routed_peers.GROUPED_MM)
     with torch.no_grad():
-        embedding = model.model.embed_tokens.weight.copy_(states(case, device, config.vocab_size))
-        model.lm_head.weight.copy_(embedding.roll(1, 0))[:, : case.experts] = 0
         for layer in model.model.layers:
             layer.mlp.gate.weight.copy_(torch.eye(case.experts, case.hidden))
             layer.mlp.experts.down_proj.normal_(std=case.width**-0.5)[:, : case.experts] = 0
@@ -68,18 +72,22 @@ def qwen(case: Case, device: str) -> Any:
 
 def variant(stock: Any, name: str) -> Any:
     """The model as one contender runs it. All read the very same weights."""
-    model = copy.deepcopy(stock, {id(p): p for p in stock.parameters()})
+    model = sharing_weights(stock)
     if name == LIGER:
-        for experts in (layer.mlp.experts for layer in model.model.layers):
-            experts.forward = partial(routed_peers.liger, experts.gate_up_proj, experts.down_proj)
-    elif name == OURS and ((report := swiglu.patch(model)).left or not report.patched):
-        raise ValueError(report)
-    return model
+        for layer in model.model.layers:
+            routed.run_with(layer.mlp.experts, routed_peers.liger)
+    return patched(model) if name == OURS else model
+
+
+def with_checkpoints(model: Any) -> Any:
+    # transformers renamed this method between 5.17 and 5.27.
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)({"use_reentrant": False})
+    return model.train()
 
 
 def upcast(stock: Any) -> Any:
     """The model in float32 and frozen, with its experts in transformers' plain loop."""
-    model = copy.deepcopy(stock, {id(p): torch.nn.Parameter(p.detach().float(), False) for p in stock.parameters()})
+    model = in_float32(stock).requires_grad_(False)
     model.set_experts_implementation("eager")
     return model
 
@@ -91,11 +99,7 @@ def training(case: Case, device: str) -> Trial:
 
     @cache
     def checkpointed(name: str) -> Any:
-        model = variant(stock, name).train()
-        # transformers renamed this method between 5.17 and 5.27.
-        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
-        enable({"use_reentrant": False})
-        return model
+        return with_checkpoints(variant(stock, name))
 
     def run(model: Any, x: Tensor) -> Tensor:
         return model.model(inputs_embeds=x, use_cache=False).last_hidden_state
@@ -123,7 +127,10 @@ def training(case: Case, device: str) -> Trial:
 
 
 def decoding(case: Case, device: str) -> Trial:
-    stock = qwen(case, device).eval()
+    stock = qwen(case, device, PROMPT + NEW_TOKENS).eval()
+    with torch.no_grad():  # The head favours the token after the one that came in, so rounding changes no token.
+        embedding = stock.model.embed_tokens.weight.copy_(states(case, device, PROMPT + NEW_TOKENS))
+        stock.lm_head.weight.copy_(embedding.roll(1, 0))[:, : case.experts] = 0
     text = torch.arange(PROMPT + NEW_TOKENS, device=device).repeat(case.tokens, 1)
     prompt, model = text[:, :PROMPT], cache(partial(variant, stock))
     options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}

@@ -53,7 +53,8 @@ def functions(layer: Layer) -> dict[str, peers.Function]:
     stock = layer.stock()
     contenders[COMPILED] = peers.compiled(lambda x, index, weights: stock(x, index, weights), fullgraph=False)
     if not layer.is_gpt_oss:
-        contenders |= {SONIC: routed_peers.sonic(layer), LIGER: partial(routed_peers.liger, *layer.matrices)}
+        contenders[SONIC] = partial(routed_peers.sonic(layer), *layer.matrices)
+        contenders[LIGER] = partial(routed_peers.liger, *layer.matrices)
     return peers.installed(contenders)
 
 

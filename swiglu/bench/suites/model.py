@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import swiglu
 from swiglu.bench import peers, timing
 from swiglu.bench.record import OURS, Case, Row
-from swiglu.bench.suite import Call, Compiling, Suite, Trial, graphed, random
+from swiglu.bench.suite import Call, Compiling, Suite, Trial, graphed, random, sharing_weights
 from swiglu.bench.suites.mlp import RECOMPUTE
 from swiglu.bench.targets import Target, of_op
 
@@ -26,8 +26,8 @@ STEP, COMPILED_STEP, CHECKPOINTED_STEP = "step", "step, compiled", "step, checkp
 TOLERANCE, FP8_TOLERANCE = 0.05, 0.15
 
 
-def llama(case: Case, device: str) -> tuple[nn.ModuleList, nn.Module]:
-    """Decoder layers with random weights, and their rotary embedding. At Llama 3 8B's widths, they have its heads."""
+def llama(case: Case, device: str, vocab_size: int = 8) -> Any:
+    """A model with random weights. At Llama 3 8B's widths, its layers have that model's heads."""
     transformers = import_module("transformers")
     heads = max(1, case.hidden // 128)
     config = transformers.LlamaConfig(
@@ -36,17 +36,26 @@ def llama(case: Case, device: str) -> tuple[nn.ModuleList, nn.Module]:
         num_hidden_layers=LAYERS,
         num_attention_heads=heads,
         num_key_value_heads=heads if heads % 4 else heads // 4,
-        vocab_size=8,
+        vocab_size=vocab_size,
         initializer_range=case.hidden**-0.5,
     )
+    return causal_lm(config, case, device)
+
+
+def causal_lm(config: Any, case: Case, device: str, **options: str) -> Any:
+    from_config = import_module("transformers").AutoModelForCausalLM.from_config
     with torch.device(device):
-        model = transformers.AutoModel.from_config(config, dtype=getattr(torch, case.dtype), attn_implementation="sdpa")
-    return model.layers, model.rotary_emb
+        return from_config(config, dtype=getattr(torch, case.dtype), attn_implementation="sdpa", **options)
+
+
+def layers_and_rotary(case: Case, device: str) -> tuple[nn.ModuleList, nn.Module]:
+    body = llama(case, device).model
+    return body.layers, body.rotary_emb
 
 
 def variant(layers: nn.ModuleList, name: str) -> nn.ModuleList:
     """The layers as one contender runs them. All but FP8 read the very same weights."""
-    layers = copy.deepcopy(layers, {} if name == FP8 else {id(p): p for p in layers.parameters()})
+    layers = copy.deepcopy(layers) if name == FP8 else sharing_weights(layers)
     if name == LIGER:
         forward = import_module("liger_kernel.transformers.swiglu").LigerSwiGLUMLP.forward
         for mlp in (layer.get_submodule("mlp") for layer in layers):
@@ -79,7 +88,7 @@ def batch_of(case: Case) -> int:
 
 
 def training(case: Case, device: str) -> Iterator[Trial]:
-    stock, rotary = llama(case, device)
+    stock, rotary = layers_and_rotary(case, device)
     batch = batch_of(case)
     x = random(case, device, batch, case.tokens // batch, case.hidden).requires_grad_()
     dy, rope = torch.randn_like(x), rotary(x, torch.arange(x.shape[1], device=device)[None])
@@ -120,7 +129,7 @@ def training(case: Case, device: str) -> Iterator[Trial]:
 
 
 def decoding(case: Case, device: str) -> Iterator[Trial]:
-    stock, rotary = llama(case, device)
+    stock, rotary = layers_and_rotary(case, device)
     config: Any = rotary.config
     x = random(case, device, case.tokens, 1, case.hidden)
     rope = rotary(x, torch.tensor([[CONTEXT - 1]], device=device))
