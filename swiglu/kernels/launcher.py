@@ -37,6 +37,9 @@ class Launcher(ABC):
     def launch(self, operands: Any, addresses: list[int]) -> None:
         """Start the kernel. `addresses` are those of the views in `names`."""
 
+    def compile_ahead(self, device: torch.device) -> None:  # noqa: B027
+        """A hint that the kernel will soon run on this device. It returns at once, and may do nothing."""
+
 
 def is_hopper(device: torch.device) -> bool:
     """Tensors that are only interpreted or compiled for stand for an H100's."""

@@ -1,6 +1,7 @@
 """The `cute` backend. Importing CuTe DSL takes seconds, so each kernel's file is imported when it is first needed."""
 
 from swiglu.kernels import costs, grouped
+from swiglu.kernels.cute.cute_internals import without_jax
 from swiglu.kernels.cute.gemm import grouped_tiles, tiles
 from swiglu.kernels.interface import Activate, ActivateBackward, Backend, DownBackward, GateUp, Options, Plan, Refusal
 
@@ -10,12 +11,14 @@ _SKINNY = Refusal("Triton has the tiles for an adapter's skinny GEMMs")
 
 class CuteBackend(Backend):
     def activate(self, operands: Activate, options: Options) -> Plan[Activate]:
-        from swiglu.kernels.cute.elementwise import plan_forward
+        with without_jax():
+            from swiglu.kernels.cute.elementwise import plan_forward
 
         return plan_forward(operands, options)
 
     def activate_backward(self, operands: ActivateBackward, options: Options) -> Plan[ActivateBackward]:
-        from swiglu.kernels.cute.elementwise import plan_backward
+        with without_jax():
+            from swiglu.kernels.cute.elementwise import plan_backward
 
         return plan_backward(operands, options)
 
@@ -23,19 +26,22 @@ class CuteBackend(Backend):
         decoding = costs.gate_up_problem(operands).m <= tiles.DECODE_TOKENS
         if decoding and (options.only_if_faster or operands.x_scale is not None):
             return Refusal(f"up to {tiles.DECODE_TOKENS} tokens, Triton's decode kernel is faster")
-        from swiglu.kernels.cute.gemm.gate_up import plan_gate_up
+        with without_jax():
+            from swiglu.kernels.cute.gemm.gate_up import plan_gate_up
 
         return plan_gate_up(operands, options)
 
     def down_backward(self, operands: DownBackward, options: Options) -> Plan[DownBackward]:
-        from swiglu.kernels.cute.gemm.down_backward import plan_down_backward
+        with without_jax():
+            from swiglu.kernels.cute.gemm.down_backward import plan_down_backward
 
         return plan_down_backward(operands, options)
 
     def grouped_gate_up(self, operands: grouped.GroupedGateUp, options: Options) -> Plan[grouped.GroupedGateUp]:
         if options.only_if_faster and grouped_tiles.are_tiny(len(operands.y) / len(operands.w_gate)):
             return _TINY_GROUPS
-        from swiglu.kernels.cute.gemm.grouped import plan_gate_up
+        with without_jax():
+            from swiglu.kernels.cute.gemm.grouped import plan_gate_up
 
         return plan_gate_up(operands, options)
 
@@ -44,20 +50,23 @@ class CuteBackend(Backend):
             return _TINY_GROUPS
         if operands.w.shape[1] <= grouped_tiles.SKINNY and options.only_if_faster:
             return _SKINNY
-        from swiglu.kernels.cute.gemm.grouped import plan_linear
+        with without_jax():
+            from swiglu.kernels.cute.gemm.grouped import plan_linear
 
         return plan_linear(operands, options)
 
     def grouped_down_backward(
         self, operands: grouped.GroupedDownBackward, options: Options
     ) -> Plan[grouped.GroupedDownBackward]:
-        from swiglu.kernels.cute.gemm.grouped import plan_down_backward
+        with without_jax():
+            from swiglu.kernels.cute.gemm.grouped import plan_down_backward
 
         return plan_down_backward(operands, options)
 
     def grouped_wgrad(self, operands: grouped.GroupedWgrad) -> Plan[grouped.GroupedWgrad]:
         if operands.tokens is None or operands.by_row.shape[1] <= grouped_tiles.SKINNY:
             return _SKINNY
-        from swiglu.kernels.cute.gemm.grouped_wgrad import plan_wgrad
+        with without_jax():
+            from swiglu.kernels.cute.gemm.grouped_wgrad import plan_wgrad
 
         return plan_wgrad(operands)

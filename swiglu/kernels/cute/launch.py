@@ -18,8 +18,11 @@ import cutlass
 import torch
 import tvm_ffi
 from cutlass import Int64, cute
+from triton import knobs
 from triton.runtime.cache import get_cache_manager
 
+from swiglu.kernels.cute import workers
+from swiglu.kernels.cute.cute_internals import only_for_export
 from swiglu.kernels.launcher import Launcher
 from swiglu.torch_internals import current_stream
 
@@ -67,11 +70,18 @@ class CuteLauncher(Launcher):
 
     @functools.cached_property
     def function(self) -> Callable[..., None]:
-        major, minor = torch.cuda.get_device_capability(self.device)
-        return load(self.variant, f"sm_{major}{minor}{'a' * (major >= 9)}")
+        return load(self.variant, _arch(self.device))
+
+    def compile_ahead(self, device: torch.device) -> None:
+        _compile_in_worker(self.variant, _arch(device))
 
     def launch(self, operands: Any, addresses: list[int]) -> None:
         self.function(current_stream(self.device), self.numbers, *addresses)
+
+
+def _arch(device: torch.device | int) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"sm_{major}{minor}{'a' * (major >= 9)}"
 
 
 def named(name: str, kernel: Any) -> Any:
@@ -100,21 +110,41 @@ def enter(variant: Variant, stream: Any, numbers: Sequence[Int64], addresses: Se
 
 @functools.cache
 def load(variant: Variant, arch: str) -> Callable[..., None]:
-    """The compiled function. Object files are kept in Triton's cache, since `cute.compile` keeps none."""
+    """The compiled function."""
+    with _COMPILER:
+        return cute.runtime.load_module(object_file(variant, arch), enable_tvm_ffi=True).kernel
+
+
+def object_file(variant: Variant, arch: str) -> str:
+    """The path of the compiled code. It is kept in Triton's cache, since `cute.compile` keeps none."""
+    cache = _cache(variant, arch)
+    if not (path := _intact_file(cache)):
+        compiled = cute.compile(*traceable(variant), options=f"--enable-tvm-ffi --gpu-arch {arch}", **only_for_export())
+        with tempfile.NamedTemporaryFile(suffix=".o") as file:
+            compiled.export_to_c(file.name, "kernel")
+            code = Path(file.name).read_bytes()
+        path = cache.put(code, "kernel.o")
+        cache.put(_digest(code).encode(), "kernel.sha256")
+    return path
+
+
+@functools.cache
+def _compile_in_worker(variant: Variant, arch: str) -> None:
+    if not _intact_file(_cache(variant, arch)):
+        job = functools.partial(object_file, variant, arch)
+        workers.start(job, TRITON_CACHE_DIR=str(knobs.cache.dir), CUTE_DSL_ARCH=arch)
+
+
+def _cache(variant: Variant, arch: str) -> Any:
     toolchain = cutlass.__version__, tvm_ffi.__version__, arch, _host_cpu()
     key = _sources(), toolchain, variant.host.__module__, variant.host.__qualname__, *variant[1:]
-    cache = get_cache_manager(_digest(repr(key).encode()))
-    with _COMPILER:
-        # A full disk or a power cut can leave part of a file, so each has its digest beside it.
-        path, digest = cache.get_file("kernel.o"), cache.get_file("kernel.sha256")
-        if not (path and digest and _digest(Path(path).read_bytes()).encode() == Path(digest).read_bytes()):
-            compiled = cute.compile(*traceable(variant), options=f"--enable-tvm-ffi --gpu-arch {arch}")
-            with tempfile.NamedTemporaryFile(suffix=".o") as file:
-                compiled.export_to_c(file.name, "kernel")
-                code = Path(file.name).read_bytes()
-            path = cache.put(code, "kernel.o")
-            cache.put(_digest(code).encode(), "kernel.sha256")
-        return cute.runtime.load_module(path, enable_tvm_ffi=True).kernel
+    return get_cache_manager(_digest(repr(key).encode()))
+
+
+def _intact_file(cache: Any) -> str | None:
+    """A full disk or a power cut can leave part of a file, so each has its digest beside it."""
+    path, digest = cache.get_file("kernel.o"), cache.get_file("kernel.sha256")
+    return path if path and digest and _digest(Path(path).read_bytes()).encode() == Path(digest).read_bytes() else None
 
 
 def _digest(data: bytes) -> str:

@@ -21,6 +21,7 @@ from swiglu.ops.experts import adapter, down, gate_up, sort, steps
 from swiglu.ops.experts.down import Down
 from swiglu.ops.experts.gate_up import GateUp
 from swiglu.ops.experts.sort import Sort
+from swiglu.ops.experts.upcoming import compile_backward
 from swiglu.ops.library import register
 from swiglu.ops.operator import Allocator, ByName, Checked, Op, needs_grad, saved
 from swiglu.torch_internals import is_dtensor
@@ -128,6 +129,9 @@ class Experts(Op[Operands, Options, Tensor]):
 
 class CheckedExperts(Checked):
     op = Experts
+
+    def __init__(self, t: Operands, o: Options) -> None:
+        compile_backward(t, o)
 
 
 Factors = tuple[Tensor | None, Tensor | None]  # These are an adapter's `factor_a` and `factor_b`.
