@@ -18,6 +18,7 @@ from swiglu.kernels.cute import cute_internals, launch, workers
 from swiglu.kernels.cute.backend import CuteBackend
 from swiglu.kernels.interface import Activate, Options
 from swiglu.kernels.launcher import Launcher
+from swiglu.ops.experts import upcoming
 
 CPU = torch.device("cpu")
 
@@ -84,6 +85,7 @@ def test_what_is_compiled_ahead_is_what_backward_launches(monkeypatch, trained, 
     monkeypatch.setattr(Launcher, "__call__", lambda self, operands: launched.append(self.variant))
     for name in "_entries", "_last":
         monkeypatch.setattr(plans, name, {})
+    monkeypatch.setattr(upcoming, "_seen", set())
 
     def zeros(*shape):
         return torch.zeros(shape, dtype=torch.bfloat16)

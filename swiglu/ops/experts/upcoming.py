@@ -3,6 +3,7 @@
 CuTe takes over a second for each. The plans made here are thrown away, so a wrong forecast costs only that overlap.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,13 +14,18 @@ from swiglu.kernels.interface import Backend
 from swiglu.kernels.launcher import Launcher, is_hopper
 from swiglu.ops.elementwise import Options
 
+_seen: set[Hashable] = set()
+
 
 def compile_backward(t: Any, o: Options) -> None:
     """`t` holds the whole layer's operands."""
     device, dtype = t.x.device, t.x.dtype
     if o.backend not in (None, "cute") or not is_hopper(device) or "cute" not in backends.defaults(device, dtype):
         return
-    if all(operand.numel() for operand in t if operand is not None):
+    # Planning takes milliseconds, and batches of varying length would pay that at every step.
+    key = device, dtype, o, t.w.shape, t.w.stride(), t.w_down.shape, t.index.numel().bit_length()
+    if key not in _seen and all(operand.numel() for operand in t if operand is not None):
+        _seen.add(key)
         for plan in _plan_backward(backends.BACKENDS["cute"].load(), t, o):
             if isinstance(plan, Launcher):
                 plan.compile_ahead(device)
