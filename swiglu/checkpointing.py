@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from swiglu.torch_internals import Checkpoint, current_checkpoint
+from swiglu.weights import ExpandedWeight
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ def saving_first(replay: Checkpoint, saved: Iterable[Tensor | None]) -> Iterator
     too, but an `autograd.Function` saves only after it has computed.
     """
     for tensor in saved:
-        if tensor is not None:
+        if tensor is not None and type(tensor) is not ExpandedWeight:  # Ops keep those where no hook sees them.
             replay.pack(tensor)
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):  # Or it would get them twice.
         yield

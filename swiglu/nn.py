@@ -1,11 +1,13 @@
 """The gated MLP as a module."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from swiglu import bitsandbytes_internals as bitsandbytes
 from swiglu import projections
 from swiglu.activation import Activation, resolve
 from swiglu.checkpointing import as_in_forward
@@ -88,9 +90,17 @@ def gated_mlp(
         operands, options = Operands(x, w, w_up, b, b_up, w_down, b_down), Options(activation, layout, backend)
         return route(Recompute, operands.for_training(), options) if recompute else route(Mlp, operands, options)
 
-    found = projections.read_as_in_forward((gate, down) if up is None else (gate, up, down))
+    expand = not torch.compiler.is_compiling() and bitsandbytes.is_worth_expanding(x, gate)
+    found = projections.read_as_in_forward((gate, down) if up is None else (gate, up, down), expand)
     if len(fusable := [each for each in found if each is not None]) == len(found):
-        return _with_adapters(x, fusable, layout, activation, recompute, backend)
+        if (dtype := projections.four_bit_dtype(fusable[0])) is None:
+            return _with_adapters(x, fusable, layout, activation, recompute, backend)
+
+        def on_four_bits(x: Tensor) -> Tensor:
+            return _with_adapters(x.to(dtype), fusable, layout, activation, False, backend).to(x.dtype)
+
+        # The op that recomputes would have all three weights expanded at once.
+        return _checkpointed_if(recompute, on_four_bits, x)
     # Only the whole MLP takes adapters, so now a projection that has one is called too.
     fuse_gate_up = all(each is not None and each.lora is None for each in found[:-1])
 
@@ -98,9 +108,13 @@ def gated_mlp(
         first_half = _fused_gate_up if fuse_gate_up else _called_gate_up
         return down(first_half(x, gate, up, layout, activation, backend))
 
+    return _checkpointed_if(recompute, through_modules, x)
+
+
+def _checkpointed_if(recompute: bool, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if recompute and torch.is_grad_enabled() and isinstance(x, Tensor):  # fx cannot trace a checkpoint.
-        return checkpoint(through_modules, x, use_reentrant=False)
-    return through_modules(x)
+        return checkpoint(function, x, use_reentrant=False)
+    return function(x)
 
 
 def _with_adapters(

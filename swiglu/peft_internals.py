@@ -25,6 +25,7 @@ KNOWN_VERSIONS = re.compile(r"0\.(17|18|19|20|21|22)\.\d+")
 LINEAR, PARAMETER = "linear", "parameter"
 _CLASSES = {
     ("peft.tuners.lora.layer", "Linear"): LINEAR,
+    ("peft.tuners.lora.bnb", "Linear4bit"): LINEAR,
     ("peft.tuners.lora.layer", "ParamWrapper"): PARAMETER,
 }
 _HELPERS = {

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from swiglu import bitsandbytes_internals as bitsandbytes
 from swiglu import peft_internals as peft
 from swiglu.checkpointing import as_in_forward
 from swiglu.lora import LoRA
 from swiglu.modules import WeightAndBias, plain_linear
 from swiglu.torch_internals import is_dtensor, weight_and_bias
+from swiglu.weights import ExpandedWeight
 
 
 class Projection(NamedTuple):
@@ -21,19 +24,22 @@ class Projection(NamedTuple):
     lora: LoRA | None = None
 
 
-def base_parameters(layer: nn.Module) -> WeightAndBias | None:
+def base_parameters(layer: nn.Module, expand: bool) -> WeightAndBias | None:
     """The weight and bias of a layer that has no adapter, if a kernel may read them in the place of a call."""
-    return plain_linear(layer)
+    return plain_linear(layer) or (bitsandbytes.four_bit_linear(layer) if expand else None)
 
 
-def read(layer: nn.Module) -> Projection | str:
-    """What a call of `layer` would compute now, or else why it has to be called, as the rest of a sentence about it."""
+def read(layer: nn.Module, expand: bool = False) -> Projection | str:
+    """What a call of `layer` would compute now, or else why it has to be called, as the rest of a sentence about it.
+
+    With `expand`, a 4-bit weight is read too, as an `ExpandedWeight`.
+    """
     if not peft.is_kind(type(layer), peft.LINEAR):
-        tensors = base_parameters(layer)
+        tensors = base_parameters(layer, expand)
         return Projection(*tensors) if tensors else "is not a plain nn.Linear or PEFT's plain LoRA layer"
     if reason := peft.call_refusal(layer) or peft.layer_refusal(layer, type(layer), peft.LINEAR):
         return reason
-    if (tensors := base_parameters(peft.base_layer(layer))) is None:
+    if (tensors := base_parameters(peft.base_layer(layer), expand)) is None:
         return "has a base layer that is hooked, quantised or not an nn.Linear"
     weight, bias = tensors
     if is_dtensor(weight):
@@ -45,16 +51,30 @@ def read(layer: nn.Module) -> Projection | str:
     )
 
 
+def read_together(layers: Sequence[nn.Module], expand: bool) -> list[Projection | str]:
+    """`read`, for an MLP's layers. A 4-bit layer casts its input and output, so it is fused only among its like."""
+    found = [read(layer, expand) for layer in layers]
+    if expand and len(set(map(four_bit_dtype, found))) > 1:
+        reason = "is in 4 bits, beside a projection that is not, is called, or computes in another dtype"
+        return [reason if four_bit_dtype(each) else each for each in found]
+    return found
+
+
+def four_bit_dtype(found: Projection | str) -> torch.dtype | None:
+    """The dtype that this projection computes in, if its weight is in 4 bits."""
+    return None if isinstance(found, str) or type(found.weight) is not ExpandedWeight else found.weight.dtype
+
+
 def read_unchecked(layer: nn.Module, adapter: str = peft.NO_ADAPTER) -> Projection:
     """`read`, for a layer that a kernel stood in for in the forward pass, whatever has changed since."""
     base = peft.base_layer(layer) if peft.is_kind(type(layer), peft.LINEAR) else layer
-    weight, bias = base_parameters(base) or weight_and_bias(base)
+    weight, bias = bitsandbytes.expanded_parameters(base) if bitsandbytes.is_four_bit(base) else weight_and_bias(base)
     return Projection(weight, bias, adapter, peft.adapter(layer, adapter) if adapter else None)
 
 
-def read_as_in_forward(layers: Sequence[nn.Module]) -> list[Projection | None]:
+def read_as_in_forward(layers: Sequence[nn.Module], expand: bool) -> list[Projection | None]:
     """Each layer's projection, or None if it has to be called. A checkpoint's replay gets the forward pass's."""
-    found = [None if isinstance(each, str) else each for each in map(read, layers)]
+    found = [None if isinstance(each, str) else each for each in read_together(layers, expand)]
     now = [None if each is None else each.adapter for each in found]
     if (adapters := as_in_forward(now)) == now:
         return found

@@ -12,6 +12,7 @@ from swiglu.formats import E4M3, FP8_ALIGNMENT, FlexTensor
 from swiglu.kernels.backends import is_nvidia
 from swiglu.layout import addressable, rows
 from swiglu.torch_internals import scaled_mm
+from swiglu.weights.expanded import hidden_from_hooks
 
 # cuBLAS holds the offsets within a tile in 32 bits: at a row stride of 2³⁰ it faults, and from 2³¹ torch refuses.
 _MAX_STRIDE = 2**22
@@ -77,7 +78,8 @@ def add_dgrad(total: Tensor | None, d_out: Tensor, w: Tensor) -> Tensor:
     # autocast does not cast for it, so a backward run under autocast would meet a total of another dtype.
     watched = torch.compiler.is_compiling() or torch_internals.is_watched()
     if watched or torch.is_grad_enabled() or total.dtype != d_out.dtype:
-        return total.addmm(d_out, w)
+        with hidden_from_hooks(w):
+            return total.addmm(d_out, w)
     return total.addmm_(d_out, w)
 
 

@@ -13,6 +13,7 @@ from swiglu.kernels import plans
 from swiglu.ops.operator import Op, Tensors, needs_grad
 from swiglu.ops.schema import Schema
 from swiglu.torch_internals import is_transformed, is_watched
+from swiglu.weights import ExpandedWeight
 
 OPS: dict[str, type[Op]] = {}
 _LIBRARY = torch.library.Library("swiglu", "DEF")
@@ -145,6 +146,8 @@ class AutogradRule:
         if len(outputs) > 1:  # An output that goes unused should cost no tensor of zeros.
             ctx.set_materialize_grads(False)
         by_name = self.op.save(t, o, outputs, type(t)(*ctx.needs_input_grad[: len(t)]))
+        # A saved-tensor hook that offloads to the host would read such a weight, and so keep it expanded.
+        ctx.unexpanded = {name: by_name.pop(name) for name, w in list(by_name.items()) if type(w) is ExpandedWeight}
         ctx.saved_names = tuple(by_name)
         ctx.save_for_backward(*by_name.values())
 

@@ -149,7 +149,7 @@ class Checked:
 
 
 def saved(ctx: Any) -> dict[str, Any]:
-    return dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+    return dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True), **ctx.unexpanded)
 
 
 def needs_grad(tensors: Tensors) -> bool:

@@ -123,7 +123,8 @@ def _describe_activation(activation: Activation) -> str:
 
 def _describe_fusion(mlp: nn.Module, settings: Settings) -> str:
     layers = {name: getattr(mlp, name) for name in settings.projection_names()}
-    found = {name: projections.read(layer) for name, layer in layers.items() if not fusable_linear(layer)}
+    read = dict(zip(layers, projections.read_together(list(layers.values()), expand=True), strict=True))
+    found = {name: each for name, each in read.items() if not fusable_linear(layers[name])}
     reasons = {name: each for name, each in found.items() if isinstance(each, str)}
     adapted = [name for name, each in found.items() if not isinstance(each, str) and each.lora is not None]
     if reasons:
@@ -137,7 +138,8 @@ def _describe_fusion(mlp: nn.Module, settings: Settings) -> str:
     if CAST in before and not steps.share_dtype(layers[gate], layers.get(up), layers[down]):
         text = f"fused up to its cast to the dtype of {down}"
         return f"{text}, so with no adapter fused" if adapted else text
-    return _whole(adapted) + (" while its dropout is off" if before - {CAST} else "")
+    text = _whole(adapted) + (" when training on its 4-bit weights" if projections.four_bit_dtype(read[gate]) else "")
+    return text + (" while its dropout is off" if before - {CAST} else "")
 
 
 def _whole(adapted: list[str]) -> str:
