@@ -15,7 +15,7 @@ from swiglu.nn import GatedMLP
 
 from .adapters import adapted_twins, config, double, fuses_adapters, line, negate, on_both, peft, when
 from .harness import assert_same_step, ids, tiny
-from .small import DEVICE, assert_same_results, error, ops_in, stock_mlp, tokens
+from .small import DEVICE, assert_same_results, error, ops_in, run, stock_mlp, tokens
 
 ALL = ["gate_proj", "up_proj", "down_proj"]
 
@@ -171,10 +171,10 @@ def test_hot_swapping(padded, tmp_path):
     model, stock = both = twins()
     if padded:  # This also puts each scale in a tensor.
         on_both(both, lambda each: hotswap.prepare_model_for_compiled_hotswap(each, target_rank=8))
-    before = model(tokens())
+    before = run(model)
     on_both(both, lambda each: hotswap.hotswap_adapter(each, tmp_path, "default", torch_device=DEVICE))
     assert_fused(model, stock)
-    assert error(model(tokens()), before) > 0.01
+    assert error(run(model), before) > 0.01
 
 
 @pytest.mark.parametrize(
