@@ -1,6 +1,6 @@
 """Whether a kernel may stand in for a call of someone else's module."""
 
-from types import MethodType
+from types import FunctionType, MethodType
 
 from torch import Tensor, nn
 
@@ -52,7 +52,7 @@ def is_dropout_stock(layer: nn.Module) -> bool:
 
 def written_in(function: object) -> str:
     """The module that holds a function's code. A wrapper can copy a function's name, but not its globals."""
-    return getattr(function, "__globals__", {}).get("__name__", "")
+    return function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
 
 
 def has_own_forward(layer: nn.Module, slot: str = "forward") -> bool:

@@ -11,14 +11,14 @@ from swiglu.checkpointing import as_in_forward
 from swiglu.functional import experts, swiglu_packed
 from swiglu.kernels import backends
 from swiglu.lora import LoRA
-from swiglu.modules import PLAIN_TENSORS
+from swiglu.modules import is_plain
 from swiglu.ops.routing import CAST_BY_AUTOCAST, is_autocast_on
 from swiglu.patching import wrappers
 from swiglu.patching.base import Patched, Settings, stands_for
 from swiglu.patching.reading import guards
 from swiglu.patching.reading.experts import Reading, Stacks, read
 from swiglu.patching.transformers_internals import ARGUMENTS, BIASES, GATING, WEIGHTS, experts_implementation
-from swiglu.torch_internals import constant_when_compiled, is_dtensor, is_stand_in
+from swiglu.torch_internals import constant_when_compiled, is_dtensor
 from swiglu.torch_internals.module_tables import own_tensors, submodules
 
 _WEIGHTS_AND_BIASES = (*WEIGHTS, *BIASES)
@@ -172,7 +172,7 @@ def _are_plain(x: Tensor, tensors: list[Any]) -> bool:
     """Whether a kernel may read these weights. A subclass may be sharded or quantised, and stock casts mixed dtypes."""
     dtype = x.dtype
     for tensor in tensors:
-        if type(tensor) not in PLAIN_TENSORS and not is_stand_in(tensor):
+        if not is_plain(tensor):
             return False
         if tensor.dtype is not dtype and not _autocast_joins(x, tensor):
             return False

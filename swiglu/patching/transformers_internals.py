@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_compiling
+
+from swiglu.modules import written_in
 
 # Experts call this method on the output of their gate-up GEMM. `PatchedExperts` overrides it.
 GATING = "_apply_gate"
@@ -41,7 +43,7 @@ def experts_implementation(experts: nn.Module) -> Any:
 
 def dispatch_of(forward: Any) -> tuple[Mapping[Any, Any], Callable[..., Any]] | None:
     """The registry of implementations and the eager one, if `use_experts_implementation` made this `forward`."""
-    if _home(forward) != _INTERFACE_MODULE:
+    if written_in(forward) != _INTERFACE_MODULE:
         return None
     cells = inspect.getclosurevars(forward).nonlocals
     registry, eager = cells.get("experts_interface"), cells.get("original_forward")
@@ -50,17 +52,12 @@ def dispatch_of(forward: Any) -> tuple[Mapping[Any, Any], Callable[..., Any]] | 
 
 def generic_implementations(registry: Mapping[Any, Any]) -> dict[Any, Any]:
     """The generic implementations by name, apart from any whose name someone has registered other code under."""
-    return {name: registry[name] for name in GENERIC if _home(registry.get(name)) == _INTERFACE_MODULE}
+    return {name: registry[name] for name in GENERIC if written_in(registry.get(name)) == _INTERFACE_MODULE}
 
 
 def is_llama_4s(forward: Any) -> bool:
     """Whether this is the `forward` of Llama 4's experts, which are outside the interface."""
-    return (_home(forward), getattr(forward, "__qualname__", None)) == _LLAMA_4_FORWARD
-
-
-def _home(function: Any) -> str:
-    """The module that a function was written in. A wrapper can copy a function's name, but not its globals."""
-    return function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
+    return (written_in(forward), getattr(forward, "__qualname__", None)) == _LLAMA_4_FORWARD
 
 
 def wrapped_forwards(module: nn.Module, wrapper: Any) -> list[tuple[Any, str]]:
@@ -71,7 +68,7 @@ def wrapped_forwards(module: nn.Module, wrapper: Any) -> list[tuple[Any, str]]:
     found, holders = [], [wrapper]
     for holder in holders:
         places: list[tuple[Any, str]] = []
-        if _home(holder).startswith(("transformers.distributed.", "transformers.integrations.tensor_parallel")):
+        if written_in(holder).startswith(("transformers.distributed.", "transformers.integrations.tensor_parallel")):
             places = [(cell, "cell_contents") for cell in holder.__closure__ or ()]
         elif any(base.__name__ == "EPImplementation" for base in type(holder).__mro__):
             places = [(holder, name) for name in vars(holder)]

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from swiglu import peft_internals as peft
 from swiglu.checkpointing import as_in_forward
@@ -96,13 +97,13 @@ def adopt(wrapper: nn.Module) -> None:
 
 
 @cache
-def adopt_future_wrappers() -> None:
+def adopt_future_wrappers() -> RemovableHandle:
     """From now on, a `ParamWrapper` that is built round patched experts is patched as it takes hold of them.
 
     Experts do not know what holds them, and by their first call W + BA would have been built for every layer. torch's
     hook for new submodules is the one public place to learn of it in time. It is global, but changes no other module.
     """
-    nn.modules.module.register_module_module_registration_hook(_adopt_if_wrapping)
+    return nn.modules.module.register_module_module_registration_hook(_adopt_if_wrapping)
 
 
 def _adopt_if_wrapping(module: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -10,6 +10,7 @@ from stored.modules import LlamaLike, PhiLike
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import swiglu
 from swiglu import peft_internals
 from swiglu.nn import GatedMLP
 
@@ -263,6 +264,20 @@ def test_a_batch_that_mixes_adapters():
     assert fuses_adapters(lambda: both[0](ids()))
 
 
+@pytest.mark.skipif(not hasattr(peft.LoraConfig, "alora_invocation_tokens"), reason="needs PEFT 0.18")
+def test_activated_lora_is_called():
+    options = {"task_type": "CAUSAL_LM", "alora_invocation_tokens": ids()[0, 3:5].tolist()}
+    model, stock = adapted_twins(tiny(), config(target_modules=ALL, **options))
+    assert_same_step(model, stock)
+    assert not fuses_adapters(lambda: model(ids()))
+
+
+def test_offloaded_layers_are_called():
+    model, stock = twins()
+    pytest.importorskip("accelerate").cpu_offload(model, DEVICE)
+    assert model.up_proj.weight.is_meta and error(run(model), run(stock)) < 1e-5 and not is_fused(model)
+
+
 def test_the_dropout_and_the_cast_of_t5():
     t5 = pytest.importorskip("transformers.models.t5.modeling_t5")
     stock = t5.T5DenseGatedActDense(t5.T5Config(d_model=32, d_ff=48, feed_forward_proj="gated-gelu")).to(DEVICE)
@@ -307,6 +322,20 @@ def test_it_compiles_whole_and_notices_changes(monkeypatch):
     with model.disable_adapter(), stock.disable_adapter():
         assert_same_results(compiled, stock)
     negate(monkeypatch, peft.tuners.lora.Linear)
+    assert_same_results(compiled, stock)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_compiled_mlp_notices_adapters_that_are_added(recompute):
+    torch.compiler.reset()
+    mlp = copy.deepcopy(stock := stock_mlp())
+    swiglu.patch(mlp, recompute=recompute)
+    compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
+    assert_same_results(compiled, stock)
+    adapters = config(target_modules=ALL, lora_dropout=0.25)
+    on_both((mlp, stock), lambda each: peft.inject_adapter_in_model(adapters, each))
+    assert_same_results(compiled, stock)
+    on_both((mlp, stock), lambda each: each.eval().up_proj.set_scale("default", 3))
     assert_same_results(compiled, stock)
 
 

@@ -216,11 +216,11 @@ def test_mixed_batches_raise_as_in_stock():
 
 
 @torch.no_grad()
-def test_offloading():
+def test_accelerates_hooks_are_called():
     accelerate = pytest.importorskip("accelerate")
     model, stock = adapted_twins(tiny("qwen3_moe"), lora())
     accelerate.dispatch_model(model, {"": ids().device}, force_hooks=True)
-    assert error(logits(model), logits(stock)) < 1e-4
+    assert error(logits(model), logits(stock)) < 1e-4 and not is_fused(model, [ids()])
 
 
 def test_copies_are_fused_and_unpatch_leaves_no_trace():
@@ -237,9 +237,9 @@ def test_copies_are_fused_and_unpatch_leaves_no_trace():
 def test_experts_that_were_loaded_adopt_wrappers_too():
     block = Block()
     swiglu.patch(block)
-    with mock.patch.object(wrappers, "adopt_future_wrappers") as spy:
-        copy.deepcopy(block)
-    spy.assert_called()
+    wrappers.adopt_future_wrappers().remove()  # This is the state of a process that has patched nothing.
+    wrappers.adopt_future_wrappers.cache_clear()
+    assert is_fused(peft.get_peft_model(copy.deepcopy(block), lora()))
 
 
 def test_other_wrappers_and_pefts_class_are_untouched():
@@ -283,9 +283,10 @@ def test_a_replay_takes_the_route_of_the_forward_pass(hooked_in):
     assert max(map(error, *gradients)) < 1e-4
 
 
-def test_it_compiles_whole_from_its_first_call():
+@pytest.mark.parametrize("recompute", [False, True])
+def test_it_compiles_whole_from_its_first_call(recompute):
     torch.compiler.reset()
-    model, stock = adapted_twins(tiny("qwen3_moe", num_hidden_layers=1), lora())
+    model, stock = adapted_twins(tiny("qwen3_moe", num_hidden_layers=1), lora(), recompute=recompute)
     graphs = []
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
     assert_same_step(compiled, stock)
