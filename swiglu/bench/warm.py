@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from importlib import import_module
+from unittest import mock
 
 import torch
 
@@ -24,6 +25,7 @@ from swiglu.bench.record import Case
 from swiglu.bench.suite import Faults, clean_up
 from swiglu.bench.suites import SUITES
 from swiglu.environment import describe
+from swiglu.kernels.cute import workers as cute_workers
 
 Plan = Mapping[str, Sequence[Case]]
 
@@ -166,7 +168,9 @@ def _work(queue: Queue, device: str) -> list[tuple[Job, Outcome, float]]:
 def call_once(job: Job, device: str) -> Outcome:
     outcome = Outcome()
     try:
-        _call_contenders(job, device, outcome)
+        # Every core has a job already, so processes that compile ahead of this one would only add their imports.
+        with mock.patch.object(cute_workers, "MOST_WORKERS", 0):
+            _call_contenders(job, device, outcome)
     except Exception as error:
         outcome.errors[job.name] = describe(error)
     with contextlib.suppress(RuntimeError):  # These raise again after a fault.

@@ -9,6 +9,7 @@ import torch
 from swiglu.bench import peers, run, warm
 from swiglu.bench.record import OURS, Case
 from swiglu.bench.suites import SUITES, elementwise
+from swiglu.kernels.cute import workers
 
 pytestmark = pytest.mark.usefixtures("pretend_gpu")
 
@@ -47,6 +48,14 @@ def test_a_worker_keeps_to_its_contender():
     case = Case(1, 0, 8)
     jobs = [warm.Job("elementwise", case, name) for name in ("eager", "Liger")]
     assert warm.Queue(jobs, 1 << 30).take(warm.Job("call", case, "Liger")) == jobs[1]
+
+
+def test_a_job_starts_no_compilers_of_its_own(monkeypatch):
+    seen = []
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(256))
+    monkeypatch.setattr(warm, "_call_contenders", lambda *arguments: seen.append(workers.capacity()))
+    warm.call_once(warm.Job("elementwise", Case(1, 0, 8)), "cpu")
+    assert seen == [0] and workers.capacity() > 0
 
 
 def test_a_contender_that_faults_while_compiling_is_recorded_and_not_run_again(monkeypatch, tmp_path):
