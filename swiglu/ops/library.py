@@ -143,9 +143,12 @@ class AutogradRule:
 
     def save(self, ctx: Any, t: Any, o: Any, output: Any) -> None:
         ctx.options, outputs = o, output if isinstance(output, tuple) else (output,)
+        wanted = type(t)(*ctx.needs_input_grad[: len(t)])
         if len(outputs) > 1:  # An output that goes unused should cost no tensor of zeros.
             ctx.set_materialize_grads(False)
-        by_name = self.op.save(t, o, outputs, type(t)(*ctx.needs_input_grad[: len(t)]))
+            if constant := self.op.constant_outputs(t, o, outputs, wanted):
+                ctx.mark_non_differentiable(*constant)
+        by_name = self.op.save(t, o, outputs, wanted)
         # A saved-tensor hook that offloads to the host would read such a weight, and so keep it expanded.
         ctx.unexpanded = {name: by_name.pop(name) for name, w in list(by_name.items()) if type(w) is ExpandedWeight}
         ctx.saved_names = tuple(by_name)

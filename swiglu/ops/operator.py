@@ -80,6 +80,11 @@ class Op(Generic[T, S, R]):
         return {}
 
     @staticmethod
+    def constant_outputs(t: T, o: S, outputs: Sequence[Tensor], wanted: T) -> Sequence[Tensor]:
+        """Those that depend on no wanted operand, so that later ops save and compute nothing for their gradients."""
+        return ()
+
+    @staticmethod
     def gradient(ctx: Any, o: S, wanted: T, *grads: Any) -> ByName:
         """The gradient of every wanted operand, given those of the outputs. `saved(ctx)` has what `save` returned."""
         raise RuntimeError("swiglu's kernels have no second-order gradients; the functions in swiglu.reference do")

@@ -99,6 +99,11 @@ def is_dtensor(x: object) -> bool:
     return type(x).__name__ == "DTensor"
 
 
+def is_exporting() -> bool:
+    """In older versions of torch, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
 def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 

@@ -60,9 +60,9 @@ def plan(
     sums = {"weights": empty(rows // K, K), "partials": empty(rows, grouped.partial_sums(width), dtype=F32)}
     operands = {
         "gate_up": dict(x=x, w_gate=stack(2 * width, hidden), b_gate=b, y=y, h_gate=h),
-        "linear": dict(x=y, w=stack(hidden, width), out=empty(rows, hidden, dtype=dtype)),
+        "linear": dict(x=y, w=stack(hidden, width), out=empty(rows, hidden, dtype=dtype), tokens=None),
         "down_backward": dict(d_out=x, w_down=stack(hidden, width), gate=h, d_gate=h, y=y, **sums),
-        "wgrad": dict(by_row=h, by_token=x, out=stack(2 * width, hidden)),
+        "wgrad": dict(by_row=h, by_token=x, out=stack(2 * width, hidden), slots=None),
     }[kernel]
     flat = empty(sum(grouped.Routing.sizes(rows, EXPERTS)), dtype=torch.int32)
     operands = grouped.Routing.of(flat, rows, EXPERTS)._asdict() | operands | given

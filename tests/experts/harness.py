@@ -128,11 +128,11 @@ def decoding():
 
 
 @contextlib.contextmanager
-def gemms_in(backend):
+def gemms_in(backend, but=()):
     """Fails unless this backend runs every grouped GEMM inside it. One that it refused would go to another."""
     with kernels_started() as names:
         yield
-    ran = {name.split()[0] for name in names if "Grouped" in name}
+    ran = {name.split()[0] for name in names if "Grouped" in name and name.split()[1] not in but}
     assert ran == {backend} - {"torch"}, names
 
 

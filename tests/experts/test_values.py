@@ -101,7 +101,8 @@ def test_float64_passes_gradcheck():
 @pytest.mark.parametrize(("hidden", "width", "out"), [(1, 1, 1), (37, 77, 21), (72, 136, 40), *[(8, 8, 8)] * ON_GPU])
 def test_odd_shapes(backend, layer, hidden, width, out):
     index = uneven(150 if ON_GPU else 20, 2, 2)
-    with gemms_in("triton" if backend == "cute" and hidden % 8 else backend):  # CuTe takes whole 16-byte units.
+    skinny = ["GroupedWgrad"] if width <= 64 else []  # CuTe leaves these to Triton, and takes whole 16-byte units.
+    with gemms_in("triton" if backend == "cute" and hidden % 8 else backend, but=skinny):
         verify(layer, index, layer.inputs(index, 2, hidden, width, out=out), backend, floor=4 if hidden <= 8 else 1)
 
 

@@ -86,7 +86,7 @@ class Case:
 
     def linear(self, **given):
         made = dict(x=self.by_row(self.width), w=self.stack(self.hidden, self.width))
-        made["out"] = self.output(self.rows, self.hidden)
+        made |= dict(out=self.output(self.rows, self.hidden), tokens=None)
         return self.launch("grouped_linear", grouped.GroupedLinear, self.options, **made | given)
 
     def down_backward(self, **given):

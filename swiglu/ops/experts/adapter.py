@@ -57,8 +57,8 @@ class Project(Op[Operands, Options, Tensor]):
 
 
 def project(wide: Tensor, index: Tensor, factor: Tensor, routing: Tensor, backend: str | None, gathers: bool) -> Tensor:
-    """u, or its gradient. Autograd does not follow it: the node that takes u answers for it."""
-    return Project.call(Operands(wide.detach(), index, factor.detach(), routing), Options(backend, gathers))
+    """u, or its gradient."""
+    return Project.call(Operands(wide, index, factor, routing), Options(backend, gathers))
 
 
 def factor_gradient(

@@ -90,7 +90,7 @@ def gradients(d_out: Tensor, kept: dict[str, Any], o: Options, wanted: Operands)
     d_out, y, du = d_out.contiguous(), None, None  # A sum's gradient is an expanded scalar.
     u, factor_b, want_y = kept.pop("u", None), kept.pop("factor_b", None), bool(wanted.w_down or wanted.factor_a)
     weights, routing, experts = kept["weights"], kept["routing"], kept["w_down"].shape[0]
-    if u is not None:
+    if u is not None and (wanted.h or wanted.weights or wanted.factor_a):
         du = adapter.project(d_out, kept["index"], factor_b, routing, o.backend, gathers=True)
     if wanted.factor_b:
         found["factor_b"] = adapter.factor_gradient(

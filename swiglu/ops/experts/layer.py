@@ -140,9 +140,16 @@ Factors = tuple[Tensor | None, Tensor | None]  # These are an adapter's `factor_
 def two_nodes(t: Operands, o: Options, first: Factors = (None, None), second: Factors = (None, None)) -> Tensor:
     """The layer for training, with the factors of the two projections' adapters."""
     routing = _sort(t, o)
-    u = None if first[0] is None else adapter.project(t.x, t.index, first[0], routing, o.backend, gathers=True)
+
+    def project(wide: Tensor, factor_a: Tensor | None, gathers: bool) -> Tensor | None:
+        """Autograd does not follow u, since the node that takes it answers for it."""
+        if factor_a is None:
+            return None
+        return adapter.project(wide.detach(), t.index, factor_a.detach(), routing, o.backend, gathers)
+
+    u = project(t.x, first[0], gathers=True)
     y, h = GateUp.call(gate_up.Operands(t.x, t.index, t.w, t.b, routing, u, *first), o)
-    u = None if second[0] is None else adapter.project(y, t.index, second[0], routing, o.backend, gathers=False)
+    u = project(y, second[0], gathers=False)
     return Down.call(down.Operands(y.detach(), h, t.index, t.weights, t.w_down, t.b_down, routing, u, *second), o)
 
 

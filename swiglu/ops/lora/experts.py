@@ -6,7 +6,7 @@ from torch import Tensor
 
 from swiglu.activation import Activation
 from swiglu.operands import Axes, select
-from swiglu.ops import checks, elementwise
+from swiglu.ops import elementwise
 from swiglu.ops.checks import DTYPES
 from swiglu.ops.experts import layer, steps
 from swiglu.ops.library import composite
@@ -49,8 +49,7 @@ class LoraExperts(Op[Operands, Options, Tensor]):
 
     @classmethod
     def check(cls, t: Operands, o: Options) -> None:
-        checks.operands(cls.schema.fields, t, o.layout)
-        pack.check(t, o.layout)
+        pack.check(cls.schema.fields, t, o.layout)
         layer.Experts.check(select(layer.Operands, t), elementwise.Options(o.activation, o.layout, o.backend))
 
 

@@ -15,13 +15,14 @@ from swiglu.activation import Activation
 from swiglu.kernels import backends
 from swiglu.lora import padded
 from swiglu.operands import Axes
-from swiglu.ops import checks, down, elementwise, gate_up, gemm
+from swiglu.ops import down, elementwise, gate_up, gemm
 from swiglu.ops.checks import DTYPES
 from swiglu.ops.down import Down
 from swiglu.ops.gate_up import GateUp
 from swiglu.ops.library import composite
 from swiglu.ops.lora import pack
 from swiglu.ops.operator import Checked, Op, needs_grad
+from swiglu.torch_internals import is_exporting, is_transformed
 
 
 class Operands(NamedTuple):
@@ -56,15 +57,19 @@ class LoraMlp(Op[Operands, Options, Tensor]):
     @classmethod
     def apply(cls, t: Operands, o: Options) -> Tensor:
         CheckedLoraMlp.once(t, o)
-        if o.recompute and needs_grad(t):
-            return checkpoint(lambda *tensors: _adapted(Operands(*tensors), o), *t, use_reentrant=False)
-        return _adapted(t, o)
+        # torch.func forbids the hooks that a checkpoint is made of, and an exported program cannot hold one.
+        if not (o.recompute and needs_grad(t)) or is_transformed() or is_exporting():
+            return _adapted(t, o)
+        # Keeping the generator's state takes time, and a compiled checkpoint cannot be told not to.
+        keep_state = any(o.dropouts) or torch.compiler.is_compiling()
+        return checkpoint(
+            lambda *tensors: _adapted(Operands(*tensors), o), *t, use_reentrant=False, preserve_rng_state=keep_state
+        )
 
     @classmethod
     def check(cls, t: Operands, o: Options) -> None:
         backends.check(o.backend)
-        checks.operands(cls.schema.fields, t, o.layout)
-        pack.check(t, o.layout)
+        pack.check(cls.schema.fields, t, o.layout)
 
 
 class CheckedLoraMlp(Checked):
@@ -79,7 +84,7 @@ def _adapted(t: Operands, o: Options) -> Tensor:
     if f.a is not None and any(first_dropouts):
         first_half = gate_up.Operands(*first_half[:5], _dropped_u(t, f.a, first_dropouts), None, f.b, f.b_up)
     elif f.a is not None:
-        first_half = gate_up.Operands(*first_half[:5], F.linear(t.x.detach(), f.a.detach()), f.a, f.b, f.b_up)
+        first_half = gate_up.Operands(*first_half[:5], _u(t.x.detach(), f.a.detach()), f.a, f.b, f.b_up)
     if down_dropout or not needs_grad(first_half):
         y = GateUp.apply(first_half, gate_up.Options(*common))
         if f.a_down is None or f.b_down is None:
@@ -92,10 +97,15 @@ def _adapted(t: Operands, o: Options) -> Tensor:
     return Down.call(down.Operands(y, h, h_up[0] if h_up else None, t.w_down, t.b_down, *adapter), common)
 
 
+def _u(x: Tensor, factor_a: Tensor) -> Tensor:
+    """x has the caller's strides, which cuBLAS may be unable to follow."""
+    return F.linear(gemm.matrix(x), factor_a).view(*x.shape[:-1], factor_a.shape[0])
+
+
 def _dropped_u(t: Operands, factor_a: Tensor, dropouts: list[float]) -> Tensor:
     """Gate and up each draw a mask of their own."""
     adapters = [
         (padded(a.shape[0]), p) for a, p in zip((t.lora_a, t.lora_a_up), dropouts, strict=True) if a is not None
     ]
     parts = factor_a.split([rank for rank, _ in adapters])
-    return torch.cat([F.linear(F.dropout(t.x, p), a) for a, (_, p) in zip(parts, adapters, strict=True)], -1)
+    return torch.cat([_u(F.dropout(t.x, p), a) for a, (_, p) in zip(parts, adapters, strict=True)], -1)

@@ -12,7 +12,8 @@ from torch import Tensor
 from swiglu.kernels import lora
 from swiglu.kernels.lora import FACTORS, MATRICES, Piece
 from swiglu.lora import MAX_RANK, public_name
-from swiglu.operands import Axes
+from swiglu.operands import Axes, Field
+from swiglu.ops import checks
 from swiglu.ops.experts import steps
 from swiglu.ops.library import register
 from swiglu.ops.operator import Allocator, ByName, Op, saved
@@ -43,10 +44,11 @@ class Factors(NamedTuple):
     b_down: Tensor | None
 
 
-def check(t: Any, layout: str | None) -> None:
-    """What the axes of an op's operands do not say about its adapters."""
-    if is_dtensor(t.x):
+def check(fields: Sequence[Field], t: Any, layout: str | None) -> None:
+    """`checks.operands`, and what the axes of an op's operands do not say about its adapters."""
+    if any(map(is_dtensor, t)):
         raise TypeError("adapters cannot be fused on DTensors: pass each rank's plain tensors, or apply them yourself")
+    checks.operands(fields, t, layout)
     for name in ("lora_a", "lora_a_up", "lora_a_down"):
         if (a := getattr(t, name, None)) is not None and not 1 <= a.shape[-2] <= MAX_RANK:
             shape = f"{public_name(name, layout is not None)} has shape {tuple(a.shape)}"
@@ -54,13 +56,8 @@ def check(t: Any, layout: str | None) -> None:
 
 
 def factors(t: Matrices, o: Options) -> Factors:
-    """A factor of frozen matrices is detached, so that nothing is saved or computed for its gradient."""
-    parts = _pieces(t, o)
-    found = dict(zip(_factor_names(parts), Pack.call(t, o), strict=True))
-    trained = [piece.factor for piece in parts if piece.rank and getattr(t, piece.matrix).requires_grad]
-    return Factors(
-        *[found[name].detach() if name in found and name not in trained else found.get(name) for name in FACTORS]
-    )
+    found = dict(zip(_factor_names(_pieces(t, o)), Pack.call(t, o), strict=True))
+    return Factors(*[found.get(name) for name in FACTORS])
 
 
 def _pieces(t: Any, o: Options) -> list[Piece]:
@@ -103,6 +100,12 @@ class Pack(Op[Matrices, Options, list[Tensor]]):
     @staticmethod
     def save(t: Matrices, o: Options, outputs: Sequence[Tensor], wanted: Matrices) -> ByName:
         return t._asdict()  # Only their shapes, strides and dtypes are read.
+
+    @staticmethod
+    def constant_outputs(t: Matrices, o: Options, outputs: Sequence[Tensor], wanted: Matrices) -> list[Tensor]:
+        parts = _pieces(t, o)
+        trained = [piece.factor for piece in parts if piece.rank and getattr(wanted, piece.matrix)]
+        return [factor for name, factor in zip(_factor_names(parts), outputs, strict=True) if name not in trained]
 
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Matrices, *grads: Any) -> ByName:
