@@ -44,7 +44,7 @@ class Kernels:
 KERNELS = Kernels(_FOLDER, without=("pallas", "interpreter"))
 JAX_KERNELS = Kernels(_FOLDER / "pallas", without=("tpu",))
 # A dense op reaches none of the kernels for routed experts or adapters, so work on those keeps its records.
-DENSE_KERNELS = Kernels(_FOLDER, without=(*KERNELS.without, "experts", "*grouped*", "lora"))
+DENSE_KERNELS = Kernels(_FOLDER, without=(*KERNELS.without, "experts", "*grouped*", "*lora*"))
 
 
 def digest(texts: Iterable[str]) -> str:

@@ -85,15 +85,14 @@ class GroupedGateUp(NamedTuple):
 
 
 class GroupedLinear(NamedTuple):
-    """out[row] = x[row] · w[its expert]ᵀ: the down projection, the input's dgrad, or an adapter's skinny GEMM."""
+    """out[row] = x[row] · w[its expert]ᵀ: the down projection, or the input's dgrad."""
 
-    x: Annotated[Tensor, Axes("rows_or_tokens in")]  # Given `tokens`, it is gathered. Otherwise it is contiguous.
+    x: Annotated[Tensor, Axes("rows in")]  # It is contiguous.
     w: Annotated[Tensor, Axes("experts out in")]
     out: Annotated[Tensor, Axes("rows out")]
     offsets: Annotated[Tensor, Axes("offsets")]
     tile_count: Annotated[Tensor, Axes("count")]
     tiles: Annotated[Tensor, Axes("tiles")]
-    tokens: Annotated[Tensor | None, Axes("rows")] = None
     u: Annotated[Tensor | None, Axes("rows rank")] = None
     factor: Annotated[Tensor | None, Axes("experts rank out")] = None
 
@@ -150,19 +149,13 @@ class WeightsGradient(NamedTuple):
 
 
 class GroupedWgrad(NamedTuple):
-    """out[e] = Σ by_row[row]ᵀ · by_token[its token] over e's group, which is zero for an empty group.
-
-    An adapter's wgrad may have two differences. Without `tokens`, `by_token` is already in the rows' order. With
-    `weights` and `slots`, each row counts times its routing weight.
-    """
+    """out[e] = Σ by_row[row]ᵀ · by_token[its token] over e's group, which is zero for an empty group."""
 
     by_row: Annotated[Tensor, Axes("rows m")]
     by_token: Annotated[Tensor, Axes("tokens n")]  # It may have any strides.
     out: Annotated[Tensor, Axes("experts m n")]  # It is contiguous, or its `mT` is.
     offsets: Annotated[Tensor, Axes("offsets")]
-    tokens: Annotated[Tensor | None, Axes("rows")]
-    weights: Annotated[Tensor | None, Axes("tokens k")] = None
-    slots: Annotated[Tensor | None, Axes("rows")] = None
+    tokens: Annotated[Tensor, Axes("rows")]
 
 
 class BiasGradient(NamedTuple):

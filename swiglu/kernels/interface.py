@@ -196,7 +196,11 @@ class Backend(Protocol):
         return _NO_KERNEL
 
     def lora_pack(self, operands: lora.Pack, pieces: list[lora.Piece], unpack: bool) -> Plan[lora.Pack]:
-        """It writes these pieces of the factors, or with `unpack` their matrices. The planner is in triton/lora.py."""
+        """It writes these pieces of the factors, or with `unpack` their matrices. The planner is in triton/lora/."""
+        return _NO_KERNEL
+
+    def lora_skinny(self, operands: lora.Skinny, gathers: bool, only_if_faster: bool) -> Plan[lora.Skinny]:
+        """With `gathers`, the wide matrix has a row for each token. The planner is in triton/lora/."""
         return _NO_KERNEL
 
     # The rest are for `swiglu.experts`. Their planners are in triton/experts/, and in cute/gemm/ for the GEMMs.

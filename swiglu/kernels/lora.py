@@ -1,4 +1,4 @@
-"""The operands of the kernel that packs a call's adapters into factors, and unpacks the factors' gradients.
+"""The operands of the kernels around an adapter: one packs a call's adapters into factors, and one multiplies.
 
 A factor is [rank, n], or [experts, rank, n], contiguous and in the GEMMs' dtype. Gate and up share one GEMM, and so one
 u. Their ranks lie one below the other in `factor_a`, and each `factor_b` has zeros in the other's rows.
@@ -13,6 +13,30 @@ from torch import Tensor
 from swiglu.lora import padded
 from swiglu.operands import Axes
 from swiglu.reference import upcast
+
+
+class Skinny(NamedTuple):
+    """projected = wide · factorᵀ + wide_up · factor_upᵀ, d_factor = narrowᵀ · wide, and d_factor_up likewise.
+
+    Any output may be None, and every operand is contiguous. Given a flat `grouped.Routing`, each expert has a factor
+    and a d_factor for its own rows, there is no up half, and `weighted` is `projected` times each row's routing weight.
+    """
+
+    wide: Annotated[Tensor, Axes("... n")]
+    wide_up: Annotated[Tensor | None, Axes("... n")]
+    factor: Annotated[Tensor, Axes("... rank n")]
+    factor_up: Annotated[Tensor | None, Axes("rank n")]
+    narrow: Annotated[Tensor | None, Axes("... rank")]
+    weights: Annotated[Tensor | None, Axes("... k")]
+    routing: Annotated[Tensor | None, Axes("routing")]
+    projected: Annotated[Tensor | None, Axes("... rank")]
+    weighted: Annotated[Tensor | None, Axes("... rank")]
+    d_factor: Annotated[Tensor | None, Axes("... rank n")]
+    d_factor_up: Annotated[Tensor | None, Axes("rank n")]
+
+    @property
+    def rows(self) -> int:
+        return next(each for each in (self.projected, self.narrow) if each is not None).shape[:-1].numel()
 
 
 class Pack(NamedTuple):
@@ -31,7 +55,7 @@ class Pack(NamedTuple):
     factor_b_down: Annotated[Tensor | None, Axes("... padded_rank out")] = None
 
 
-MATRICES, FACTORS = Pack._fields[:6], Pack._fields[6:]
+MATRICES = Pack._fields[:6]
 
 
 class Piece(NamedTuple):

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from swiglu import formats, reference
-from swiglu.kernels import grouped, lora, torch_grouped
+from swiglu.kernels import grouped, lora, torch_grouped, torch_lora
 from swiglu.kernels.interface import Activate, ActivateBackward, Backend, Options, Plan, Quantize, QuantizeRows, takes
 from swiglu.operands import unpacked
 
@@ -79,12 +79,6 @@ def quantize_rows(options: Options, operands: QuantizeRows) -> None:
     y.copy_(formats.downcast(x.float() * (1 / scale), y.dtype, saturate=True))
 
 
-def lora_pack(pieces: list[lora.Piece], unpack: bool, operands: lora.Pack) -> None:
-    dtype = getattr(operands, pieces[0].factor).dtype
-    for name, value in (lora.unpacked(operands, pieces) if unpack else lora.packed(operands, pieces, dtype)).items():
-        getattr(operands, name).copy_(value)
-
-
 class TorchBackend(Backend):
     @staticmethod
     @takes("gate", "up", "y")
@@ -108,7 +102,11 @@ class TorchBackend(Backend):
 
     @staticmethod
     def lora_pack(operands: lora.Pack, pieces: list[lora.Piece], unpack: bool) -> Plan[lora.Pack]:
-        return partial(lora_pack, pieces, unpack)
+        return partial(torch_lora.pack, pieces, unpack)
+
+    @staticmethod
+    def lora_skinny(operands: lora.Skinny, gathers: bool, only_if_faster: bool) -> Plan[lora.Skinny]:
+        return torch_lora.skinny if operands.routing is None else partial(torch_lora.grouped_skinny, gathers)
 
     @staticmethod
     def sort(operands: grouped.Sort, experts: int) -> Plan[grouped.Sort]:
@@ -142,7 +140,7 @@ class TorchBackend(Backend):
         return torch_grouped.weights_gradient
 
     @staticmethod
-    @takes("by_row", "by_token", "out", "weights", *grouped.Routing._fields)
+    @takes("by_row", "by_token", "out", *grouped.Routing._fields)
     def grouped_wgrad(operands: grouped.GroupedWgrad) -> Plan[grouped.GroupedWgrad]:
         return torch_grouped.wgrad
 

@@ -83,17 +83,32 @@ def _without_autocast(t: Tensor) -> Any:
     return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext()
 
 
-def _linear(x: Tensor, w: Tensor, b: Tensor | None, factor: Tensor | None, t: Any, slots: int) -> Tensor:
-    """Each row times its expert's matrix, with the routing and u of `t`. The rows past the last group are zeros."""
-    out, x_of = w.new_zeros((slots + 1, w.shape[1])), _gather(x, t.tokens, slots)
-    u = None if t.u is None else _with_spare_row(t.u)
+def by_expert(
+    x: Tensor,
+    tokens: Tensor | None,
+    w: Tensor,
+    b: Tensor | None,
+    offsets: Tensor,
+    slots: int,
+    u: Tensor | None = None,
+    factor: Tensor | None = None,
+) -> Tensor:
+    """Each row times its expert's matrix. Given `tokens`, x is gathered. The rows past the last group are zeros."""
+    out, x_of = w.new_zeros((slots + 1, w.shape[1])), _gather(x, tokens, slots)
+    u = None if u is None else _with_spare_row(u)
     with _without_autocast(w):
-        for block in blocks(t.offsets, slots, len(w)):
+        for block in blocks(offsets, slots, len(w)):
             start = None if b is None else b[block.expert][0]
             if u is not None and factor is not None:
                 start = F.linear(u[block.rows], factor[block.expert][0].T, start)
             out[block.rows] = F.linear(x_of(block), w[block.expert][0], start)
     return out[:slots]
+
+
+def routing_weights(weights: Tensor, slots: Tensor) -> Tensor:
+    """Each row's, as a column. A row past the last group may name any slot at all, so the slots are kept in range."""
+    count = weights.numel()
+    return weights.reshape(count, 1)[slots[:count].clamp(0, count - 1).long()]
 
 
 def _sum_groups(term: Callable[[Block], Tensor], out: Tensor, offsets: Tensor, slots: int) -> None:
@@ -122,14 +137,14 @@ def sort(experts: int, t: grouped.Sort) -> None:
 
 def gate_up(options: Options, t: grouped.GroupedGateUp) -> None:
     assert options.layout is not None and options.activation is not None
-    h = _linear(t.x, t.w_gate, t.b_gate, t.factor_gate, t, len(t.y))
+    h = by_expert(t.x, t.tokens, t.w_gate, t.b_gate, t.offsets, len(t.y), t.u, t.factor_gate)
     t.y.copy_(reference.product(*split(h, options.layout), options.activation))
     if t.h_gate is not None:
         t.h_gate.copy_(h)
 
 
 def linear(t: grouped.GroupedLinear) -> None:
-    t.out.copy_(_linear(t.x, t.w, None, t.factor, t, len(t.out)))
+    t.out.copy_(by_expert(t.x, None, t.w, None, t.offsets, len(t.out), t.u, t.factor))
 
 
 def _bias_of(b: Tensor, index: Tensor, has_row: Tensor) -> Tensor:
@@ -151,9 +166,9 @@ def combine(t: grouped.Combine) -> None:
 def down_backward(options: Options, t: grouped.GroupedDownBackward) -> None:
     assert options.layout is not None and options.activation is not None
     count = len(t.gate)
-    dy = upcast(_linear(t.d_out, t.w_down.mT, None, t.factor, t, count))
-    # The rows past the last group hold anything, so their slots are kept in range and their gradients are masked.
-    weight = t.weights.reshape(count, 1)[t.slots[:count].clamp(0, count - 1).long()]
+    dy = upcast(by_expert(t.d_out, t.tokens, t.w_down.mT, None, t.offsets, count, t.u, t.factor))
+    weight = routing_weights(t.weights, t.slots)
+    # The rows past the last group hold anything, so their gradients are masked.
     is_written = torch.arange(count, device=dy.device)[:, None] < t.offsets[len(t.w_down)]
     arguments = *split(t.gate, options.layout), options.activation
     d_gate, d_up = reference.gate_gradient(dy * weight, *arguments), reference.up_gradient(dy * weight, *arguments)
@@ -178,13 +193,7 @@ def weights_gradient(t: grouped.WeightsGradient) -> None:
 def wgrad(t: grouped.GroupedWgrad) -> None:
     count = len(t.by_row)
     by_row, by_token = _with_spare_row(t.by_row), _gather(t.by_token, t.tokens, count)
-    weight = None if t.weights is None else _gather(t.weights.reshape(count, 1), t.slots, count)
-
-    def term(block: Block) -> Tensor:
-        left = upcast(by_row[block.rows])
-        return (left if weight is None else left * weight(block)).T @ upcast(by_token(block))
-
-    _sum_groups(term, t.out, t.offsets, count)
+    _sum_groups(lambda block: upcast(by_row[block.rows]).T @ upcast(by_token(block)), t.out, t.offsets, count)
 
 
 def bias_gradient(t: grouped.BiasGradient) -> None:

@@ -14,7 +14,7 @@ from swiglu.activation import Activation
 from swiglu.kernels import backends, interface
 from swiglu.kernels.interface import ActivateBackward, Launch, Refusal
 from swiglu.operands import Axes, require_only
-from swiglu.ops import elementwise, gemm
+from swiglu.ops import elementwise, gemm, skinny
 from swiglu.ops.elementwise import Options, Swiglu, SwigluBackward
 from swiglu.ops.library import register
 from swiglu.ops.operator import Allocator, ByName, Op, contiguous, present, saved, scatter
@@ -62,10 +62,14 @@ class Down(Op[Operands, Options, Tensor]):
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
         kept, d_out, want_y = saved(ctx), grads[0], bool(wanted.w_down or wanted.factor_a)
-        u, factor_b, du, dh, dh_up, y = kept["u"], kept["factor_b"], None, None, None, None
-        if u is not None:
+        du = d_factor_b = dh = dh_up = y = None
+        if kept["u"] is not None:
             d_out = d_out.contiguous()  # A sum's gradient is an expanded scalar, which each GEMM would copy.
-            du = gemm.linear(d_out, factor_b, None).to(d_out.dtype)  # A backward under autocast could change the dtype.
+            want_du = bool(wanted.h or wanted.h_up or wanted.factor_a)
+            du, _, d_factor_b, _ = skinny.skinny(
+                skinny.Operands(d_out, None, kept["factor_b"], None, kept["u"]),
+                skinny.Options(o.backend, False, want_du, bool(wanted.factor_b)),
+            )
         t = BackwardOperands(d_out, kept.pop("h"), kept.pop("h_up"), kept["w_down"], du, kept["factor_a"])
         if wanted.h or wanted.h_up:
             outputs = DownBackward.call(t, BackwardOptions(*o, want_y))
@@ -80,8 +84,8 @@ class Down(Op[Operands, Options, Tensor]):
             "h_up": dh_up,
             "w_down": gemm.wgrad(d_out, y, wanted.w_down),
             "b_down": gemm.bias_gradient(d_out, wanted.b_down),
-            "factor_a": gemm.wgrad(du, y, wanted.factor_a),
-            "factor_b": gemm.wgrad(u, d_out, wanted.factor_b),
+            "factor_a": skinny.factor_gradient(du, y, kept["factor_a"], o.backend) if wanted.factor_a else None,
+            "factor_b": d_factor_b,
         }
 
 

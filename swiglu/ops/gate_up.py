@@ -13,7 +13,7 @@ from swiglu.activation import Activation
 from swiglu.kernels import backends, interface
 from swiglu.layout import rows
 from swiglu.operands import Axes
-from swiglu.ops import checks, elementwise, gemm
+from swiglu.ops import checks, elementwise, gemm, skinny
 from swiglu.ops.elementwise import Swiglu
 from swiglu.ops.gate_up_gemm import plan_gate_up
 from swiglu.ops.library import register
@@ -129,12 +129,12 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
             if o.keep == PASS_ON:
                 raise RuntimeError("with keep='pass_on', the gradient has to arrive through the pre-activations")
             h = elementwise.Operands(kept["h"], kept.get("h_up")) if o.keep == SAVE else pre_activations(t)
-            want_both = wanted.x or wanted.u or wanted.factor_a
-            want_h = want_both or wanted.w or wanted.b or wanted.factor_b
-            want_h_up = o.layout is None and (want_both or wanted.w_up or wanted.b_up or wanted.factor_b_up)
+            want_both = wanted.x or t.u is not None
+            want_h = want_both or wanted.w or wanted.b
+            want_h_up = o.layout is None and (want_both or wanted.w_up or wanted.b_up)
             through_y = elementwise.through_activation(dy, h, o.common, want_h, want_h_up)
             dh, dh_up = _add(dh, through_y[0]), _add(dh_up, through_y[1])
-        return linear_gradients(dh, dh_up, t, wanted)
+        return linear_gradients(dh, dh_up, t, wanted, o.backend)
 
 
 def pre_activations(t: Operands) -> elementwise.Operands:
@@ -142,19 +142,24 @@ def pre_activations(t: Operands) -> elementwise.Operands:
     return elementwise.Operands(gemm.adapted_linear(t.x, t.w, t.b, t.u, t.factor_b), h_up)
 
 
-def linear_gradients(dh: Tensor | None, dh_up: Tensor | None, t: Operands, wanted: Operands) -> ByName:
+def linear_gradients(
+    dh: Tensor | None, dh_up: Tensor | None, t: Operands, wanted: Operands, backend: str | None
+) -> ByName:
     """The wanted gradients, given those of the pre-activations."""
-    du, of_adapter = None, dict.fromkeys(("u", "factor_a", "factor_b", "factor_b_up"))
-    if t.u is not None:
-        if wanted.u or wanted.factor_a or (wanted.x and t.factor_a is not None):
-            du = _sum_of_dgrads(*[(d, b.T) for d, b in ((dh, t.factor_b), (dh_up, t.factor_b_up)) if b is not None])
-        of_adapter = {
-            "u": du,
-            "factor_a": gemm.wgrad(du, t.x, wanted.factor_a),
-            "factor_b": gemm.wgrad(t.u, dh, wanted.factor_b),
-            "factor_b_up": gemm.wgrad(t.u, dh_up, wanted.factor_b_up),
-        }
-    return of_adapter | {
+    du = d_factor_a = d_factor_b = d_factor_b_up = None
+    if t.factor_b is not None and dh is not None:
+        want_du = bool(wanted.u or wanted.factor_a or (wanted.x and t.factor_a is not None))
+        du, _, d_factor_b, d_factor_b_up = skinny.skinny(
+            skinny.Operands(dh, dh_up, t.factor_b, t.factor_b_up, t.u),
+            skinny.Options(backend, False, want_du, bool(wanted.factor_b), bool(wanted.factor_b_up)),
+        )
+        if wanted.factor_a:
+            d_factor_a = skinny.factor_gradient(du, t.x, t.factor_a, backend)
+    return {
+        "u": du,
+        "factor_a": d_factor_a,
+        "factor_b": d_factor_b,
+        "factor_b_up": d_factor_b_up,
         "x": _sum_of_dgrads((du, t.factor_a), (dh, t.w), (dh_up, t.w_up)) if wanted.x else None,
         "w": gemm.wgrad(dh, t.x, wanted.w),
         "w_up": gemm.wgrad(dh_up, t.x, wanted.w_up),

@@ -208,7 +208,7 @@ class RecomputeBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
         operands = down.BackwardOperands(t.d_out, *gate_up.pre_activations(first_half), t.w_down)
         *dh, y = down.DownBackward.in_torch(operands, down.BackwardOptions(o.activation, o.layout, None, want_y=True))
         wanted = by_name(gate_up.Operands, lambda name: name in o.wanted)
-        gradients = gate_up.linear_gradients(dh[0], None if o.layout else dh[1], first_half, wanted)
+        gradients = gate_up.linear_gradients(dh[0], None if o.layout else dh[1], first_half, wanted, None)
         gradients["w_down"] = gemm.wgrad(t.d_out, y, "w_down" in o.wanted)
         return present(*[gradients[name] for name in o.wanted])
 

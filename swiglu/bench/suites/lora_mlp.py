@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from swiglu.bench import adapters, peers, timing
 from swiglu.bench.adapters import PEFT, RANK, Step
+from swiglu.bench.fingerprint import KERNELS
 from swiglu.bench.record import FROZEN, OURS, Case, Row
 from swiglu.bench.suite import TOLERANCE, Compiling, Suite, Trial, gets_extra_row, in_float32, patched, sharing_weights
 from swiglu.bench.suites import mlp
@@ -131,6 +132,7 @@ SUITE = Suite(
     trials=trials,
     timer=partial(timing.sustained_times, seconds=0.35, warm_up=0.5),
     chart="bars",
+    kernels=KERNELS,
     compiling=Compiling(apart=(OURS, COMPILED)),
     targets=[
         Target("4096 → 14336: within 10% of the frozen MLP", (FROZEN,), 1.1, where=step_of(LLAMA)),

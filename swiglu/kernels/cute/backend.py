@@ -6,7 +6,6 @@ from swiglu.kernels.cute.gemm import grouped_tiles, tiles
 from swiglu.kernels.interface import Activate, ActivateBackward, Backend, DownBackward, GateUp, Options, Plan, Refusal
 
 _TINY_GROUPS = Refusal("at a few rows per expert, Triton's short tiles are faster")
-_SKINNY = Refusal("Triton has the tiles for an adapter's skinny GEMMs")
 
 
 class CuteBackend(Backend):
@@ -48,8 +47,6 @@ class CuteBackend(Backend):
     def grouped_linear(self, operands: grouped.GroupedLinear, options: Options) -> Plan[grouped.GroupedLinear]:
         if options.only_if_faster and grouped_tiles.are_tiny(len(operands.out) / len(operands.w)):
             return _TINY_GROUPS
-        if operands.w.shape[1] <= grouped_tiles.SKINNY and options.only_if_faster:
-            return _SKINNY
         with without_jax():
             from swiglu.kernels.cute.gemm.grouped import plan_linear
 
@@ -64,8 +61,6 @@ class CuteBackend(Backend):
         return plan_down_backward(operands, options)
 
     def grouped_wgrad(self, operands: grouped.GroupedWgrad) -> Plan[grouped.GroupedWgrad]:
-        if operands.tokens is None or operands.by_row.shape[1] <= grouped_tiles.SKINNY:
-            return _SKINNY
         with without_jax():
             from swiglu.kernels.cute.gemm.grouped_wgrad import plan_wgrad
 

@@ -14,7 +14,8 @@ from swiglu.kernels.triton.experts.wgrad import plan_grouped_wgrad
 from swiglu.kernels.triton.forward import plan_forward
 from swiglu.kernels.triton.gemm.down_backward import plan_down_backward
 from swiglu.kernels.triton.gemm.gate_up import plan_gate_up
-from swiglu.kernels.triton.lora import plan_pack
+from swiglu.kernels.triton.lora.pack import plan_pack
+from swiglu.kernels.triton.lora.skinny import plan_skinny
 from swiglu.kernels.triton.quantize import plan_quantize
 from swiglu.kernels.triton.quantize_rows import plan_quantize_rows
 
@@ -27,6 +28,7 @@ class TritonBackend(Backend):
     quantize = staticmethod(plan_quantize)
     quantize_rows = staticmethod(plan_quantize_rows)
     lora_pack = staticmethod(plan_pack)
+    lora_skinny = staticmethod(plan_skinny)
     sort = staticmethod(plan_sort)
     combine = staticmethod(plan_combine)
     decode_experts = staticmethod(plan_decode)

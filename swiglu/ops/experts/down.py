@@ -14,11 +14,12 @@ from swiglu import torch_internals
 from swiglu.activation import Activation
 from swiglu.kernels import grouped, interface
 from swiglu.kernels.grouped import Routing
+from swiglu.kernels.torch_grouped import routing_weights
 from swiglu.layout import rows
 from swiglu.operands import Axes
-from swiglu.ops import checks, elementwise
+from swiglu.ops import checks, elementwise, skinny
 from swiglu.ops.elementwise import Options, Swiglu, SwigluBackward
-from swiglu.ops.experts import adapter, gate_up, masked, steps, wgrad
+from swiglu.ops.experts import gate_up, masked, steps, wgrad
 from swiglu.ops.experts.wgrad import BiasGradient, Wgrad
 from swiglu.ops.library import register
 from swiglu.ops.operator import Allocator, ByName, Op, contiguous, present, saved, scatter
@@ -34,6 +35,7 @@ class Operands(NamedTuple):
     routing: Annotated[Tensor, Axes("routing", steps.ROUTING_DTYPES)]
     # An adapter adds u · factor_b, where u is y · factor_aᵀ. Like y, it is detached, and this op answers for it.
     u: Annotated[Tensor | None, Axes("rows rank")] = None
+    weighted_u: Annotated[Tensor | None, Axes("rows rank")] = None  # It is u times each row's routing weight.
     factor_a: Annotated[Tensor | None, Axes("experts rank width")] = None
     factor_b: Annotated[Tensor | None, Axes("experts rank out")] = None
 
@@ -71,7 +73,7 @@ class Down(Op[Operands, Options, Tensor]):
 
     @staticmethod
     def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
-        return {name: getattr(t, name) for name in Operands._fields[1:]}
+        return {name: getattr(t, name) for name in Operands._fields if name not in ("y", "u")}
 
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
@@ -88,13 +90,17 @@ def gradients(d_out: Tensor, kept: dict[str, Any], o: Options, wanted: Operands)
     """The wanted gradients. `kept` is what the node saved, and h is taken out of it, so that it can be freed."""
     found: ByName = {}
     d_out, y, du = d_out.contiguous(), None, None  # A sum's gradient is an expanded scalar.
-    u, factor_b, want_y = kept.pop("u", None), kept.pop("factor_b", None), bool(wanted.w_down or wanted.factor_a)
+    u, factor_b, want_y = (
+        kept.pop("weighted_u", None),
+        kept.pop("factor_b", None),
+        bool(wanted.w_down or wanted.factor_a),
+    )
     weights, routing, experts = kept["weights"], kept["routing"], kept["w_down"].shape[0]
-    if u is not None and (wanted.h or wanted.weights or wanted.factor_a):
-        du = adapter.project(d_out, kept["index"], factor_b, routing, o.backend, gathers=True)
-    if wanted.factor_b:
-        found["factor_b"] = adapter.factor_gradient(
-            u, d_out, routing, experts, o.backend, gathers=True, weights=weights
+    if u is not None:
+        want_du = bool(wanted.h or wanted.weights or wanted.factor_a)
+        du, _, found["factor_b"], _ = skinny.skinny(
+            skinny.Operands(d_out, None, factor_b, None, u, None, routing, kept["index"]),
+            skinny.Options(o.backend, True, want_du, bool(wanted.factor_b)),
         )
     t = BackwardOperands(d_out, kept.pop("h"), du=du, **kept)
     if wanted.h or wanted.weights:
@@ -105,8 +111,8 @@ def gradients(d_out: Tensor, kept: dict[str, Any], o: Options, wanted: Operands)
         y = _weighted_y(t, o)
     transposed = wgrad.is_transposed(t.w_down)
     del t  # The step's peak of memory is near, so h is freed before the weight's gradient is allocated.
-    if y is not None and du is not None and wanted.factor_a:
-        found["factor_a"] = adapter.factor_gradient(du, y, routing, experts, o.backend, gathers=False)
+    if wanted.factor_a:
+        found["factor_a"] = skinny.factor_gradient(du, y, kept["factor_a"], o.backend, routing, kept["index"])
     if y is not None and wanted.w_down:
         dw = Wgrad.call(wgrad.Operands(y, d_out, routing), wgrad.Options(experts, o.backend, not transposed))
         found["w_down"] = dw.transpose(1, 2) if transposed else dw
@@ -117,11 +123,9 @@ def gradients(d_out: Tensor, kept: dict[str, Any], o: Options, wanted: Operands)
 
 
 def _weighted_y(t: "BackwardOperands", o: Options) -> Tensor:
-    """Each row's y times its routing weight, with no GEMM. A row past the last group may name any slot at all."""
-    count = t.index.numel()
-    slots = _routing(t).slots[:count].clamp(0, count - 1)
-    y, weights = Swiglu.call(elementwise.Operands(t.h), o), t.weights.reshape(count, 1).index_select(0, slots)
-    return (y * weights).to(t.h.dtype)
+    """Each row's y times its routing weight, with no GEMM."""
+    y = Swiglu.call(elementwise.Operands(t.h), o)
+    return (y * routing_weights(t.weights, _routing(t).slots)).to(t.h.dtype)
 
 
 class BackwardOperands(NamedTuple):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from swiglu.kernels.grouped import Routing
 from swiglu.operands import Axes
-from swiglu.ops import elementwise
+from swiglu.ops import elementwise, skinny
 from swiglu.ops.elementwise import Options, Swiglu
-from swiglu.ops.experts import adapter, masked, steps, wgrad
+from swiglu.ops.experts import masked, steps, wgrad
 from swiglu.ops.experts.wgrad import BiasGradient, Wgrad
 from swiglu.ops.library import register
 from swiglu.ops.operator import ByName, Op, present, saved
@@ -85,14 +85,14 @@ def gradients(dh: Tensor, t: Operands, o: Options, wanted: Operands) -> ByName:
     """The wanted gradients, given that of h. dgrad goes first, so its rows are freed before w's gradient exists."""
     found: ByName = {}
     experts, du = t.w.shape[0], None
-    if t.factor_b is not None and (wanted.x or wanted.factor_a):
-        du = adapter.project(dh, t.index, t.factor_b, t.routing, o.backend, gathers=False)
-    if t.u is not None and wanted.factor_b:
-        found["factor_b"] = adapter.factor_gradient(t.u, dh, t.routing, experts, o.backend, gathers=False)
+    if t.factor_b is not None:
+        operands = skinny.Operands(dh, None, t.factor_b, None, t.u, None, t.routing, t.index)
+        options = skinny.Options(o.backend, False, bool(wanted.x or wanted.factor_a), bool(wanted.factor_b))
+        du, _, found["factor_b"], _ = skinny.skinny(operands, options)
     if wanted.x:
         found["x"] = Dgrad.call(DgradOperands(dh, t.index, t.w, t.routing, du, t.factor_a), DgradOptions(o.backend))
-    if du is not None and wanted.factor_a:
-        found["factor_a"] = adapter.factor_gradient(du, t.x, t.routing, experts, o.backend, gathers=True)
+    if t.factor_a is not None and wanted.factor_a:
+        found["factor_a"] = skinny.factor_gradient(du, t.x, t.factor_a, o.backend, t.routing, t.index, gathers=True)
     if wanted.b:
         found["b"] = BiasGradient.call(wgrad.BiasOperands(dh, None, t.routing), wgrad.BiasOptions(experts, o.backend))
     if wanted.w:

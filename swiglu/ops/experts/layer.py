@@ -15,9 +15,9 @@ from swiglu.kernels import backends, grouped, interface
 from swiglu.kernels.interface import Launch, Refusal
 from swiglu.layout import rows
 from swiglu.operands import Axes, by_name
-from swiglu.ops import checks
+from swiglu.ops import checks, skinny
 from swiglu.ops.elementwise import Options
-from swiglu.ops.experts import adapter, down, gate_up, sort, steps
+from swiglu.ops.experts import down, gate_up, sort, steps
 from swiglu.ops.experts.down import Down
 from swiglu.ops.experts.gate_up import GateUp
 from swiglu.ops.experts.sort import Sort
@@ -141,16 +141,14 @@ def two_nodes(t: Operands, o: Options, first: Factors = (None, None), second: Fa
     """The layer for training, with the factors of the two projections' adapters."""
     routing = _sort(t, o)
 
-    def project(wide: Tensor, factor_a: Tensor | None, gathers: bool) -> Tensor | None:
-        """Autograd does not follow u, since the node that takes it answers for it."""
-        if factor_a is None:
-            return None
-        return adapter.project(wide.detach(), t.index, factor_a.detach(), routing, o.backend, gathers)
+    def project(wide: Tensor, factor_a: Tensor, weights: Tensor | None, gathers: bool) -> skinny.Outputs:
+        operands = skinny.Operands(wide.detach(), None, factor_a.detach(), None, None, weights, routing, t.index)
+        return skinny.skinny(operands, skinny.Options(o.backend, gathers))
 
-    u = project(t.x, first[0], gathers=True)
+    u = None if first[0] is None else project(t.x, first[0], None, gathers=True).projected
     y, h = GateUp.call(gate_up.Operands(t.x, t.index, t.w, t.b, routing, u, *first), o)
-    u = project(y, second[0], gathers=False)
-    return Down.call(down.Operands(y.detach(), h, t.index, t.weights, t.w_down, t.b_down, routing, u, *second), o)
+    adapter: Any = () if second[0] is None else (*project(y, second[0], t.weights.detach(), gathers=False)[:2], *second)
+    return Down.call(down.Operands(y.detach(), h, t.index, t.weights, t.w_down, t.b_down, routing, *adapter), o)
 
 
 def _sort(t: Operands, o: Options) -> Tensor:

@@ -109,25 +109,18 @@ class GatherGateUp:
 
 
 class Linear:
-    """Each row times its expert's matrix. Given a number of rows to gather, x has one for each token instead."""
+    """Each row times its expert's matrix."""
 
     def __init__(
-        self,
-        x: Tensor,
-        w: Tensor,
-        routing: Routing,
-        backend: str | None,
-        adapter: Adapter = NO_ADAPTER,
-        gathered_rows: int | None = None,
+        self, x: Tensor, w: Tensor, routing: Routing, backend: str | None, adapter: Adapter = NO_ADAPTER
     ) -> None:
-        self.gathers = gathered_rows is not None
-        self.new_out = Allocator(x.new_empty((len(x) if gathered_rows is None else gathered_rows, w.shape[1]))).new
+        self.new_out = Allocator(x.new_empty((len(x), w.shape[1]))).new
         operands = self._operands(x, w, routing, adapter)
         options = interface.Options(None, None, only_if_faster=backend is None)
         self.gemm = require(backend, operands, lambda backend: backend.grouped_linear(operands, options))
 
     def _operands(self, x: Tensor, w: Tensor, r: Routing, adapter: Adapter) -> grouped.GroupedLinear:
-        where = r.offsets, r.tile_count, r.tiles, r.tokens if self.gathers else None
+        where = r.offsets, r.tile_count, r.tiles
         return grouped.GroupedLinear(x, w, self.new_out(x), *where, *contiguous(*adapter))
 
     def __call__(self, x: Tensor, w: Tensor, routing: Routing, adapter: Adapter = NO_ADAPTER) -> Tensor:

@@ -21,14 +21,12 @@ class Operands(NamedTuple):
     by_row: Annotated[Tensor, Axes("rows m")]
     by_token: Annotated[Tensor, Axes("... n")]
     routing: Annotated[Tensor, Axes("routing", steps.ROUTING_DTYPES)]
-    weights: Annotated[Tensor | None, Axes("... k")] = None  # If they are given, each row counts times its own.
 
 
 class Options(NamedTuple):
     experts: int
     backend: str | None
     transposed: bool
-    gathers: bool = True  # Otherwise `by_token` is already in the rows' order.
 
 
 @register
@@ -51,9 +49,7 @@ class Wgrad(Op[Operands, Options, Tensor]):
 
     def _kernel_operands(self, t: Operands, out: Tensor) -> grouped.GroupedWgrad:
         r, out = Routing.of(t.routing, len(t.by_row), self.options.experts), out.mT if self.options.transposed else out
-        where = r.offsets, r.tokens if self.options.gathers else None
-        weighted = () if t.weights is None else (steps.dense(t.weights), r.slots)
-        return grouped.GroupedWgrad(t.by_row.contiguous(), steps.token_rows(t.by_token), out, *where, *weighted)
+        return grouped.GroupedWgrad(t.by_row.contiguous(), steps.token_rows(t.by_token), out, r.offsets, r.tokens)
 
     @staticmethod
     def allocate(t: Operands, o: Options) -> Tensor:
@@ -63,8 +59,7 @@ class Wgrad(Op[Operands, Options, Tensor]):
     @classmethod
     def in_torch(cls, t: Operands, o: Options) -> Tensor:
         groups = masked.Groups(t.routing, t.by_row.shape[0], o.experts)
-        by_row = t.by_row if t.weights is None else (t.by_row * groups.routing_weights(t.weights)).to(t.by_row.dtype)
-        by_row, by_token = groups.own(by_row), groups.own(groups.gather(t.by_token) if o.gathers else t.by_token)
+        by_row, by_token = groups.own(t.by_row), groups.own(groups.gather(t.by_token))
         return by_token.transpose(1, 2) @ by_row if o.transposed else by_row.transpose(1, 2) @ by_token
 
     @staticmethod

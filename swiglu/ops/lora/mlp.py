@@ -15,13 +15,14 @@ from swiglu.activation import Activation
 from swiglu.kernels import backends
 from swiglu.lora import padded
 from swiglu.operands import Axes
-from swiglu.ops import down, elementwise, gate_up, gemm
+from swiglu.ops import down, elementwise, gate_up, gemm, skinny
 from swiglu.ops.checks import DTYPES
 from swiglu.ops.down import Down
 from swiglu.ops.gate_up import GateUp
 from swiglu.ops.library import composite
 from swiglu.ops.lora import pack
 from swiglu.ops.operator import Checked, Op, needs_grad
+from swiglu.ops.skinny import Skinny
 from swiglu.torch_internals import is_exporting, is_transformed
 
 
@@ -84,7 +85,7 @@ def _adapted(t: Operands, o: Options) -> Tensor:
     if f.a is not None and any(first_dropouts):
         first_half = gate_up.Operands(*first_half[:5], _dropped_u(t, f.a, first_dropouts), None, f.b, f.b_up)
     elif f.a is not None:
-        first_half = gate_up.Operands(*first_half[:5], _u(t.x.detach(), f.a.detach()), f.a, f.b, f.b_up)
+        first_half = gate_up.Operands(*first_half[:5], _detached_u(t.x, f.a, o), f.a, f.b, f.b_up)
     if down_dropout or not needs_grad(first_half):
         y = GateUp.apply(first_half, gate_up.Options(*common))
         if f.a_down is None or f.b_down is None:
@@ -93,8 +94,12 @@ def _adapted(t: Operands, o: Options) -> Tensor:
         return gemm.adapted_linear(y, t.w_down, t.b_down, u, f.b_down)
     y, h, *h_up = GateUp.call(first_half, gate_up.Options(*common, keep=gate_up.PASS_ON))
     y = y.detach()
-    adapter: Any = () if f.a_down is None else (F.linear(y, f.a_down.detach()), f.a_down, f.b_down)
+    adapter: Any = () if f.a_down is None else (_detached_u(y, f.a_down, o), f.a_down, f.b_down)
     return Down.call(down.Operands(y, h, h_up[0] if h_up else None, t.w_down, t.b_down, *adapter), common)
+
+
+def _detached_u(x: Tensor, factor_a: Tensor, o: Options) -> Tensor:
+    return Skinny.call(skinny.Operands(x.detach(), None, factor_a.detach(), None), skinny.Options(o.backend))[0]
 
 
 def _u(x: Tensor, factor_a: Tensor) -> Tensor:

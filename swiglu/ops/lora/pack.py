@@ -4,19 +4,20 @@ After it, no other op meets a scale, an odd rank, a float32 adapter or a strided
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from swiglu.kernels import lora
-from swiglu.kernels.lora import FACTORS, MATRICES, Piece
+from swiglu.kernels.lora import MATRICES, Piece
 from swiglu.lora import MAX_RANK, public_name
 from swiglu.operands import Axes, Field
 from swiglu.ops import checks
 from swiglu.ops.experts import steps
 from swiglu.ops.library import register
-from swiglu.ops.operator import Allocator, ByName, Op, saved
+from swiglu.ops.operator import Allocator, ByName, Op, present, saved, scatter
 from swiglu.torch_internals import is_dtensor
 
 
@@ -56,16 +57,17 @@ def check(fields: Sequence[Field], t: Any, layout: str | None) -> None:
 
 
 def factors(t: Matrices, o: Options) -> Factors:
-    found = dict(zip(_factor_names(_pieces(t, o)), Pack.call(t, o), strict=True))
-    return Factors(*[found.get(name) for name in FACTORS])
+    return Factors(*scatter(Pack.call(t, o), _existing(t, o)))
+
+
+def _existing(t: Matrices, o: Options) -> tuple[bool, ...]:
+    """Which of the factors these adapters have."""
+    first, last = t.lora_a is not None or t.lora_a_up is not None, t.lora_a_down is not None
+    return first, first, first and o.separate, last, last
 
 
 def _pieces(t: Any, o: Options) -> list[Piece]:
     return lora.pieces(t, o.scales, o.separate)
-
-
-def _factor_names(parts: list[Piece]) -> list[str]:
-    return [piece.factor for piece in parts if piece.start == 0]
 
 
 @register
@@ -77,15 +79,16 @@ class Pack(Op[Matrices, Options, list[Tensor]]):
 
     def __init__(self, t: Matrices, o: Options) -> None:
         parts, outputs = _pieces(t, o), self.allocate(t, o)
-        self.new = {name: Allocator(each).new for name, each in zip(_factor_names(parts), outputs, strict=True)}
+        operands = lora.Pack(*t, *scatter(outputs, _existing(t, o)))
+        self.new = [None if each is None else Allocator(each).new for each in operands[len(t) :]]
         self.beside = MATRICES.index(parts[0].matrix)
-        operands = lora.Pack(*t, **dict(zip(self.new, outputs, strict=True)))
         self.pack = steps.require(o.backend, outputs, lambda backend: backend.lora_pack(operands, parts, False))
 
     def run(self, t: Matrices) -> list[Tensor]:
-        outputs = {name: new(t[self.beside]) for name, new in self.new.items()}  # type: ignore[arg-type]
-        self.pack(lora.Pack(*t, **outputs))
-        return list(outputs.values())
+        beside: Any = t[self.beside]
+        outputs = [new(beside) if new else None for new in self.new]
+        self.pack(lora.Pack(*t, *outputs))
+        return present(*outputs)
 
     @staticmethod
     def allocate(t: Matrices, o: Options) -> list[Tensor]:
@@ -103,17 +106,21 @@ class Pack(Op[Matrices, Options, list[Tensor]]):
 
     @staticmethod
     def constant_outputs(t: Matrices, o: Options, outputs: Sequence[Tensor], wanted: Matrices) -> list[Tensor]:
-        parts = _pieces(t, o)
-        trained = [piece.factor for piece in parts if piece.rank and getattr(wanted, piece.matrix)]
-        return [factor for name, factor in zip(_factor_names(parts), outputs, strict=True) if name not in trained]
+        trained = wanted.lora_a or wanted.lora_a_up, *wanted[2:]
+        return [output for output, want in zip(outputs, compress(trained, _existing(t, o)), strict=True) if not want]
 
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Matrices, *grads: Any) -> ByName:
-        matrices, found = saved(ctx), dict.fromkeys(MATRICES)
-        t = lora.Pack(**matrices, **dict(zip(_factor_names(_pieces(Matrices(**matrices), o)), grads, strict=True)))
-        if names := [piece.matrix for piece in _pieces_with_gradients(t, o)]:
-            found.update(zip(names, Unpack.call(t, o), strict=True))
-        return found
+        matrices = Matrices(**saved(ctx))
+        t = lora.Pack(*matrices, *scatter(grads, _existing(matrices, o)))
+        found = _with_gradients(t)
+        return dict(zip(MATRICES, scatter(Unpack.call(t, o) if any(found) else (), found), strict=True))
+
+
+def _with_gradients(t: lora.Pack) -> list[bool]:
+    """Which matrices get a gradient from those of the factors in `t`. Gate and up share the first factor."""
+    d_factors = t.factor_a, *t[len(MATRICES) :]
+    return [matrix is not None and d is not None for matrix, d in zip(t, d_factors, strict=False)]
 
 
 def _pieces_with_gradients(t: lora.Pack, o: Options) -> list[Piece]:
@@ -129,15 +136,15 @@ class Unpack(Op[lora.Pack, Options, list[Tensor]]):
 
     def __init__(self, t: lora.Pack, o: Options) -> None:
         parts, outputs = _pieces_with_gradients(t, o), self.allocate(t, o)
-        self.new = {piece.matrix: Allocator(each).new for piece, each in zip(parts, outputs, strict=True)}
-        operands = t._replace(**dict(zip(self.new, outputs, strict=True)))
+        operands = lora.Pack(*scatter(outputs, _with_gradients(t)), *t[len(MATRICES) :])
+        self.new = [None if each is None else Allocator(each).new for each in operands[: len(MATRICES)]]
         given = [getattr(t, piece.factor) for piece in parts]
         self.unpack = steps.require(o.backend, given, lambda backend: backend.lora_pack(operands, parts, True))
 
     def run(self, t: lora.Pack) -> list[Tensor]:
-        outputs = {name: new(getattr(t, name)) for name, new in self.new.items()}
-        self.unpack(t._replace(**outputs))
-        return list(outputs.values())
+        outputs = [new(matrix) if new else None for new, matrix in zip(self.new, t, strict=False)]  # type: ignore[arg-type]
+        self.unpack(lora.Pack(*outputs, *t[len(MATRICES) :]))
+        return present(*outputs)
 
     @staticmethod
     def allocate(t: lora.Pack, o: Options) -> list[Tensor]:

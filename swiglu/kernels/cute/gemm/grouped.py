@@ -1,7 +1,7 @@
 """The experts' GEMMs whose groups are rows of the output: gate-up, down, and the dgrad of each.
 
-They are the dense main loop and epilogues under `RaggedRows`. Those that read x or d_out gather it, so no sorted copy
-of either exists. Weights are read where they lie, whichever of their last two dimensions is contiguous.
+They are the dense main loop and epilogues under `RaggedRows`. Those that read x or d_out gather it, in their loads or,
+for a wide output, beforehand. Weights are read where they lie, whichever of their last two dimensions is contiguous.
 """
 
 import functools
@@ -119,7 +119,7 @@ def plan_gate_up(t: GroupedGateUp, options: Options) -> Plan[GroupedGateUp]:
 def plan_linear(t: GroupedLinear, options: Options) -> Plan[GroupedLinear]:
     if not (matrices.can_group(t.x, t.w, t.out) and matrices.can_adapt(t.u, t.factor)):
         return matrices.CANNOT_GROUP
-    tile = grouped_tiles.for_groups(t.w.shape[1], len(t.out) / len(t.w))
+    tile = grouped_tiles.for_linear(*t.w.shape[1:], len(t.out) / len(t.w))
     return _launcher(linear_host, tile, t, None, t.x, t.w, len(t.out), {})
 
 
@@ -149,5 +149,24 @@ def _launcher(
     (experts, n, k), config = w.shape, Config(epilogue, matrices.is_k_major(w), rank_of(operands))
     numbers = {"blocks": sm_count(x.device), "rows": rows, "n": n, "k": k, "experts": experts}
     numbers |= {"most tiles": grouped.most_tiles(rows, experts), "x stride": x.stride(0)}
-    numbers |= {"w stride": w.stride(1 if config.k_major else 2), "w step": w.stride(0)}
-    return CuteLauncher(host, config, operands, layout, numbers | extra)
+    numbers |= {"w stride": w.stride(1 if config.k_major else 2), "w step": w.stride(0)} | extra
+    columns = operands.w_gate.shape[1] if host is gate_up_host else n
+    if "tokens" in operands._fields and grouped_tiles.gathers_first(columns, rows / experts) and rows * k < 2**34:
+        return GathersFirst(host, config, operands, layout, numbers | {"x stride": k})
+    return CuteLauncher(host, config, operands, layout, numbers)
+
+
+class GathersFirst(CuteLauncher):
+    """Copies the first operand into the rows' order, so that TMA can load it. The copy lives only for this call."""
+
+    def __init__(
+        self, host: Callable[..., None], config: Config, operands: Any, layout: str | None, numbers: dict[str, int]
+    ) -> None:
+        super().__init__(host, config, operands._replace(tokens=None), layout, numbers)
+        self.rows = numbers["rows"]
+
+    def launch(self, operands: Any, addresses: list[int]) -> None:
+        x = operands[0]
+        # A row past the last group may name any token at all.
+        by_row = x.index_select(0, operands.tokens[: self.rows].clamp(0, len(x) - 1))
+        super().launch(operands, [by_row.data_ptr(), *addresses[1:]])

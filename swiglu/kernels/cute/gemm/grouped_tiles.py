@@ -14,9 +14,9 @@ _WIDE, _TALL = Tile(128, 192, 5, ping_pong=True), Tile(192, 128, 5, ping_pong=Tr
 SMALL_GROUPS = {_NARROW._replace(streams=True): 1.0}  # Memory is the limit, and narrow tiles end more evenly.
 MEDIUM_GROUPS = {_WIDE._replace(stages=4): 1.0, _COOPERATIVE: 1.07, _NARROW: 1.2}
 LARGE_GROUPS = {_WIDE: 1.0, _COOPERATIVE: 1.07, _NARROW: 1.2}
+LONG_K = {_COOPERATIVE: 1.0, _WIDE: 1.0}  # The epilogue that ping-pong would hide is then a small share.
 DOWN_BACKWARD = {_WIDE._replace(stages=4): 1.0, _NARROW: 1.2}  # A fifth stage would take the L1 that its loads need.
 SHORT_WGRAD, LONG_WGRAD = {_WIDE: 1.0, _TALL: 0.93}, {_WIDE: 1.0, _TALL: 1.03}
-SKINNY = 64
 
 
 def are_tiny(mean_rows: float) -> bool:
@@ -28,6 +28,15 @@ def for_groups(n: int, mean_rows: float, multiple: int = 1) -> Tile:
     """The tile for so many columns, among those whose width is a multiple of `multiple`."""
     table = SMALL_GROUPS if mean_rows <= 64 else MEDIUM_GROUPS if mean_rows <= 384 else LARGE_GROUPS
     return _fastest({tile: cost for tile, cost in table.items() if tile.n % multiple == 0}, 1, n)
+
+
+def for_linear(n: int, k: int, mean_rows: float) -> Tile:
+    return _fastest(LONG_K, 1, n) if k >= 8192 and mean_rows > 64 else for_groups(n, mean_rows)
+
+
+def gathers_first(n: int, mean_rows: float) -> bool:
+    """Whether a sorted copy pays. Each column of tiles gathers a row again, and TMA's loads cost L2 less."""
+    return n >= 4096 and mean_rows > 64
 
 
 def for_down_backward(n: int) -> Tile:

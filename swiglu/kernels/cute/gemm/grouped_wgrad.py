@@ -40,7 +40,7 @@ def host(stream: Any, arguments: Arguments, numbers: Numbers, config: Config) ->
     kernel.launch("swiglu_cute_grouped_wgrad", stream, numbers["blocks"], gemm, x, [w], out, sizes)
 
 
-@takes("by_row", "by_token", "out", "offsets", "tokens")
+@takes(*GroupedWgrad._fields)
 def plan_wgrad(t: GroupedWgrad) -> Plan[GroupedWgrad]:
     transposed = not t.out.is_contiguous()
     out = t.out.mT if transposed else t.out

@@ -16,7 +16,7 @@ from swiglu.kernels.cute.gemm.tiles import Tile
 
 def width(tile: Tile) -> int:
     """A chunk's columns. It takes whole cache lines if the warp's buffer has room for two such chunks."""
-    return min(64 if tile.spare_bytes >= 4 * staging.SLOT_BYTES else 32, tile.n)
+    return 64 if tile.spare_bytes >= 4 * staging.SLOT_BYTES else 32
 
 
 def epilogue(

@@ -1,7 +1,4 @@
-"""out[row] = x[row] · w[its expert]ᵀ: 2·rows·N·K FLOPs. The weights may be contiguous along K or along N.
-
-For an adapter's skinny GEMM, N is the rank, and the time is that of reading x.
-"""
+"""out[row] = x[row] · w[its expert]ᵀ: 2·rows·N·K FLOPs. The weights may be contiguous along K or along N."""
 
 import triton
 import triton.language as tl
@@ -24,7 +21,6 @@ def swiglu_grouped_linear(
     out_ptr: tl.tensor,
     tile_count_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,  # This is None unless x is gathered.
     u_ptr: tl.tensor,
     factor_ptr: tl.tensor,
     N: tl.tensor,
@@ -49,8 +45,7 @@ def swiglu_grouped_linear(
     for part in range(parts):
         row = first_row + part * BM
         rows = row + tl.arange(0, BM)
-        sources = rows if tokens_ptr is None else tl.load(tokens_ptr + rows, rows < end, other=0)
-        x_rows, adapter = x_ptr + sources.to(tl.int64) * x_strides[0], None
+        x_rows, adapter = x_ptr + rows.to(tl.int64) * x_strides[0], None
         if RANK > 0:
             adapter = adapter_tile(u_ptr, rows, end, factor_ptr + expert * RANK * N + cols, cols < N, N, RANK)
         acc = accumulate(
@@ -64,7 +59,6 @@ def swiglu_grouped_linear(
 def plan_grouped_linear(operands: GroupedLinear, options: Options) -> Plan[GroupedLinear]:
     x, rows, (experts, n, k) = operands.x, len(operands.out), operands.w.shape
     tile = tiles.grouped(rows, experts, n, x.element_size(), wide=is_hopper(x.device))
-    tile = tiles.skinny(n, tile) if n <= tiles.SKINNY and x.element_size() == 2 else tile
     programs = most_tiles(rows, experts) * triton.cdiv(n, tile.n)
     arguments = dict(N=n, K=k, x_strides=x.stride(), w_strides=operands.w.stride(), RANK=rank_of(operands))
     arguments["TRANSPOSED"] = operands.w.stride(2) != 1

@@ -22,9 +22,7 @@ def swiglu_grouped_wgrad(
     by_token_ptr: tl.tensor,
     out_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,  # This and the next two may be None, as `GroupedWgrad` says.
-    weights_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     by_token_strides: tl.tuple,
@@ -46,13 +44,10 @@ def swiglu_grouped_wgrad(
     for start in range(tl.load(offsets_ptr + expert), end, BK):
         rows = start + tl.arange(0, BK)
         live = rows < end
-        tokens = (rows if tokens_ptr is None else tl.load(tokens_ptr + rows, live, other=0)).to(tl.int64)
+        tokens = tl.load(tokens_ptr + rows, live, other=0).to(tl.int64)
         # Both sides are masked, since zero times another group's NaN would be NaN.
         left = tl.load(by_row_columns + rows.to(tl.int64)[None, :] * M, live[None, :] & (ms < M), other=0.0)
         right = tl.load(by_token_columns + tokens[:, None] * by_token_strides[0], live[:, None] & (ns < N), other=0.0)
-        if weights_ptr is not None:
-            weights = tl.load(weights_ptr + tl.load(slots_ptr + rows, live, other=0), live, other=0.0)
-            left = (left * weights.to(tl.float32)[None, :]).to(left.dtype)
         acc = tl.dot(left, right, acc, input_precision=PRECISION)
     store(out_ptr + expert.to(tl.int64) * out_strides[0], (out_strides[1], out_strides[2]), acc, row, col, M, N)
 
@@ -61,9 +56,8 @@ def swiglu_grouped_wgrad(
 def plan_grouped_wgrad(operands: GroupedWgrad) -> Plan[GroupedWgrad]:
     by_token, (experts, m, n) = operands.by_token, operands.out.shape
     tile = tiles.grouped_tall(n, by_token.element_size(), wide=is_hopper(by_token.device))
-    tile = tiles.skinny_wgrad(m) if m <= tiles.SKINNY and by_token.element_size() == 2 else tile
-    if operands.tokens is not None:  # Triton divides the stages between the load of the tokens and that of their rows.
-        tile = tile._replace(stages=2 * tile.stages - 1)
+    # Triton divides the stages between the load of the tokens and the load of their rows.
+    tile = tile._replace(stages=2 * tile.stages - 1)
     arguments = dict(M=m, N=n, by_token_strides=by_token.stride(), out_strides=operands.out.stride())
     programs = experts * triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n)
     return plan_gemm(swiglu_grouped_wgrad, tile, programs, operands, None, arguments)

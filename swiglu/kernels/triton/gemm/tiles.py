@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from triton import next_power_of_2
-
 from swiglu.kernels import costs
 from swiglu.kernels.costs import Problem, Unfused
 
@@ -44,7 +42,6 @@ GATE_UP = (Tile("tma", 128, 256, 64, 8, 4), Tile("tma", 128, 128, 64, 8, 6), Til
 GATE_UP_FP8 = (Tile("tma", 128, 128, 256, 8, 3), Tile("tma", 128, 128, 128, 8, 6), Tile("tma", 64, 128, 256, 4, 4))
 DOWN_BACKWARD = (Tile("tma", 128, 256, 64, 8, 4),)
 GROUPED_ON_HOPPER = Tile("pointers", 128, 256, 64, 8, 4)
-SKINNY = 64  # Up to this rank, an adapter's GEMMs only wait for their wide operand.
 
 
 def gate_up(problem: Problem, itemsize: int, tma: bool, rival: Unfused | None) -> Tile | None:
@@ -68,15 +65,6 @@ def grouped(rows: int, experts: int, columns: int, itemsize: int, wide: bool) ->
 
 def grouped_tall(columns: int, itemsize: int, wide: bool) -> Tile:
     return GROUPED_ON_HOPPER if wide and itemsize == 2 and columns > POINTERS.n else without_tma(itemsize)
-
-
-def skinny(rank: int, tile: Tile) -> Tile:
-    """The tile for a grouped GEMM with so few columns, in the place of `tile`."""
-    return Tile("pointers", 128, max(16, next_power_of_2(rank)), 64, 4, 4)
-
-
-def skinny_wgrad(rank: int) -> Tile:
-    return Tile("pointers", max(16, next_power_of_2(rank)), 128, 64, 4, 3)
 
 
 def without_tma(itemsize: int) -> Tile:
