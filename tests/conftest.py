@@ -11,6 +11,10 @@ if not torch.cuda.is_available():
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # JAX and torch_xla: ask no cloud metadata server, leave torch its GPU memory, and have CPU devices to shard over.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_NUM_CPU_DEVICES="4")
+# Importing bitsandbytes, as PEFT does, fetches a kernel from the model hub, and TRL reports each trainer to it.
+# So every process is offline, and the caller's own setting is kept for the tests that download real weights.
+os.environ.setdefault("SWIGLU_TEST_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0"))
+os.environ["HF_HUB_OFFLINE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

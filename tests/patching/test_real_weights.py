@@ -1,7 +1,9 @@
 """SmolLM2-135M-Instruct, FLAN-T5 small and Granite 3.1 1B-A400M, downloaded by name."""
 
 import copy
+import os
 from pydoc_data.topics import topics
+from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +18,11 @@ pytestmark = pytest.mark.xdist_group("real weights")
 
 
 def download(auto_class, name, dtype=torch.float32):
+    """This is the one place where the tests may reach the hub."""
+    is_offline = os.environ["SWIGLU_TEST_OFFLINE"].upper() in ("1", "ON", "YES", "TRUE")
     try:
-        return transformers.AutoTokenizer.from_pretrained(name), auto_class.from_pretrained(name, dtype=dtype)
+        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline):
+            return transformers.AutoTokenizer.from_pretrained(name), auto_class.from_pretrained(name, dtype=dtype)
     except OSError as problem:
         if "couldn't connect" not in str(problem):
             raise
@@ -31,11 +36,19 @@ def pretrained():
     return model.to(DEVICE), ids.to(DEVICE)
 
 
+def test_the_hub_is_out_of_reach_after_a_download(pretrained):
+    assert pytest.importorskip("huggingface_hub").is_offline_mode()
+
+
 def fine_tune(model, ids):
     optimiser = torch.optim.SGD(model.model.layers.parameters(), lr=0.01)
     model.requires_grad_(False).model.layers.requires_grad_()
+    return losses_of(model, optimiser, ids.view(2, 1, 32).repeat(3, 1, 1))
+
+
+def losses_of(model, optimiser, batches):
     losses = []
-    for batch in ids.view(2, 1, 32).repeat(3, 1, 1):
+    for batch in batches:
         loss = model(batch, labels=batch).loss
         loss.backward()
         optimiser.step()
@@ -52,6 +65,29 @@ def test_a_short_fine_tune_follows_the_same_loss_curve(pretrained):
     assert len(swiglu.patch(model).patched) == 30
     swiglu.patch(model.model.layers[15:], recompute=True)
     assert fine_tune(model, ids) == pytest.approx(want, rel=1e-3)
+
+
+def assert_lora_follows_stocks_loss(model, batches, **targets):
+    """Trains the same adapters without and with the patch, and then takes both out again."""
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, **targets))
+    trained = {name: p for name, p in adapted.named_parameters() if p.requires_grad}
+    start, curves = copy.deepcopy(trained), []
+    for prepare in (swiglu.unpatch, swiglu.patch):
+        prepare(adapted)
+        adapted.load_state_dict(start, strict=False)
+        curves.append(losses_of(adapted, torch.optim.AdamW(trained.values(), lr=3e-4), batches))
+    assert "lora_pack" in ops_in(lambda: adapted(batches[0][:, :1]))
+    want, got = curves
+    difference = max(abs(ours / theirs - 1) for ours, theirs in zip(got, want, strict=True))
+    print(f"The loss fell from {want[0]:.3f} to {want[-1]:.3f}, and differs from stock's by {difference:.0e} at most.")
+    assert want[-1] < 0.9 * want[0] and difference < 1e-4
+    swiglu.unpatch(adapted.unload())
+
+
+def test_a_short_lora_fine_tune_follows_the_same_loss_curve(pretrained):
+    model, ids = copy.deepcopy(pretrained[0]), pretrained[1]
+    assert_lora_follows_stocks_loss(model, [ids[:, :32]] * 4, target_modules=["gate_proj", "up_proj", "down_proj"])
 
 
 @torch.no_grad()
@@ -97,12 +133,23 @@ def test_flan_t5_in_float16_keeps_its_down_projections_in_float32():
     assert error(model(**batch).logits, stock(**batch).logits) < 0.01
 
 
-def test_granites_experts_give_the_same_logits_and_loss_curve():
+@pytest.fixture(scope="module")
+def granite():
     """One model is patched and unpatched, and only its last two layers are trained, so that 9 GB are enough."""
     tokenizer, model = download(transformers.AutoModelForCausalLM, "ibm-granite/granite-3.1-1b-a400m-instruct")
-    model.to(DEVICE).requires_grad_(False)
-    ids = tokenizer(topics["assignment"], return_tensors="pt").input_ids[:, :24].to(DEVICE)
-    trained = model.model.layers[-2:].requires_grad_()
+    return model.to(DEVICE), tokenizer(topics["assignment"], return_tensors="pt").input_ids[:, :24].to(DEVICE)
+
+
+def test_lora_on_granites_experts_follows_the_same_loss_curve(granite):
+    """The adapters are on both stacks of the last two layers."""
+    model, ids = granite
+    targets = [name for name, _ in model.named_parameters() if ".experts." in name][-4:]
+    assert_lora_follows_stocks_loss(model, [ids] * 3, target_modules=[], target_parameters=targets)
+
+
+def test_granites_experts_give_the_same_logits_and_loss_curve(granite):
+    model, ids = granite
+    trained = model.requires_grad_(False).model.layers[-2:].requires_grad_()
     start = copy.deepcopy(trained.state_dict())
 
     def logits_and_losses():
