@@ -38,7 +38,7 @@ def ddp(model):
 
 
 def fsdp(model, units=lambda layer: [layer]):
-    for layer in model.model.layers:
+    for layer in model.get_decoder().layers:
         for unit in units(layer):
             fully_shard(unit, mesh=line())
     return fully_shard(model, mesh=line())
@@ -68,9 +68,9 @@ def packed_columns(model):
     return plan(model, gate_up_proj=ColwiseParallel(use_local_output=False), down_proj=RowwiseParallel())
 
 
-def compare(model, alone, batch):
+def compare(model, alone, batch, length=4):
     """Logits and gradients. Returns the operators that ran."""
-    ids, dy = torch.randint(1, 32, (4, 4)), torch.randn(4, 4, 32)
+    ids, dy = torch.randint(1, 32, (4, length)), torch.randn(4, length, 32)
     with operators() as names:
         got = model(shard_of(ids, line(), [batch])).logits
     got.backward(shard_of(dy, line(), [batch]) * (1 if batch == R else WORLD))
@@ -78,7 +78,8 @@ def compare(model, alone, batch):
     want.backward(dy)
     assert_close(got, shard_of(want, line(), [batch]), 2e-4)
     for p, q in zip(model.parameters(), alone.parameters(), strict=True):
-        assert_close(p.grad, q.grad, 2e-4)
+        if q.requires_grad:
+            assert_close(p.grad, q.grad, 2e-4)
     model.zero_grad()
     alone.zero_grad()
     with torch.no_grad():

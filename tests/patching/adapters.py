@@ -11,6 +11,12 @@ from .small import ops_in
 
 peft = pytest.importorskip("peft")
 
+# These are what `LoraConfig` adapts in a dense model, and in one whose only MLPs are routed experts.
+TARGETS = {
+    "llama": {"target_modules": "all-linear"},
+    "qwen3_moe": {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+}
+families = pytest.mark.parametrize("family", TARGETS)
 when = pytest.mark.parametrize("patch_first", [False, True], ids=["patched after", "patched before"])
 
 

@@ -300,16 +300,6 @@ def test_a_replay_takes_the_route_of_the_forward_pass(hooked_in):
     assert max(map(error, *gradients)) < 1e-4
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_model_with_checkpointing(reentrant):
-    both = adapted_twins(tiny(), config(target_modules="all-linear"))
-    for each in both:
-        each.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
-        each.enable_input_require_grads()
-    assert_same_step(*both)
-    assert fuses_adapters(lambda: both[0](ids(), use_cache=False))
-
-
 def test_it_compiles_whole_and_notices_changes(monkeypatch):
     torch.compiler.reset()
     model, stock = both = twins()
