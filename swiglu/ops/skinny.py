@@ -90,7 +90,7 @@ class Skinny(Op[Operands, Options, list[Tensor]]):
         return present(*outputs)
 
     def _kernel_operands(self, t: Operands, outputs: list[Tensor | None]) -> lora.Skinny:
-        return lora.Skinny(*(t[:-1] if self.is_ready else contiguous(*t[:-1])), *outputs)  # type: ignore[arg-type]
+        return lora.Skinny(*(t[:-1] if self.is_ready else contiguous(*t[:-1])), *outputs)
 
     @staticmethod
     def allocate(t: Operands, o: Options) -> list[Tensor]:

@@ -119,7 +119,7 @@ def plan_gate_up(t: GroupedGateUp, options: Options) -> Plan[GroupedGateUp]:
 def plan_linear(t: GroupedLinear, options: Options) -> Plan[GroupedLinear]:
     if not (matrices.can_group(t.x, t.w, t.out) and matrices.can_adapt(t.u, t.factor)):
         return matrices.CANNOT_GROUP
-    tile = grouped_tiles.for_linear(*t.w.shape[1:], len(t.out) / len(t.w))
+    tile = grouped_tiles.for_linear(t.w.shape[1], t.w.shape[2], len(t.out) / len(t.w))
     return _launcher(linear_host, tile, t, None, t.x, t.w, len(t.out), {})
 
 

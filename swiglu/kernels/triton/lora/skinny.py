@@ -156,7 +156,8 @@ def wgrad(
 
 
 @takes(*Skinny._fields)
-def plan_skinny(t: Skinny, gathers: bool, only_if_faster: bool) -> Plan[Skinny]:
+def plan_skinny(operands: Skinny, gathers: bool, only_if_faster: bool) -> Plan[Skinny]:
+    t = operands
     rows, (rank, n), itemsize = t.rows, t.factor.shape[-2:], t.wide.element_size()
     experts, dense = t.factor.shape[:-2].numel(), t.routing is None
     project, wgrad = (DENSE_PROJECTION, DENSE_WGRAD) if dense else (GROUPED_PROJECTION, GROUPED_WGRAD)
