@@ -140,12 +140,15 @@ def wgrad(
     PRECISION: tl.constexpr,
 ) -> None:
     """A tile of narrowᵀ · wide over a group. Both are masked, since zero times another group's NaN would be NaN."""
+    ROWS: tl.constexpr = TILE.m
+    COLUMNS: tl.constexpr = TILE.k
+    STAGES: tl.constexpr = TILE.stages
     if (col >= 0) & (col < N):
         start, end = group
-        ranks, cols = (first_rank + tl.arange(0, BN))[:, None], (col + tl.arange(0, TILE.k))[None, :]
-        acc = tl.zeros((BN, TILE.k), tl.float32)
-        for row in tl.range(start, end, TILE.m, num_stages=TILE.stages):
-            rows = row + tl.arange(0, TILE.m)
+        ranks, cols = (first_rank + tl.arange(0, BN))[:, None], (col + tl.arange(0, COLUMNS))[None, :]
+        acc = tl.zeros((BN, COLUMNS), tl.float32)
+        for row in tl.range(start, end, ROWS, num_stages=STAGES):
+            rows = row + tl.arange(0, ROWS)
             live, sources = rows < end, starts(tokens_ptr, rows, end, N)
             narrow = tl.load(
                 narrow_ptr + rows.to(tl.int64)[None, :] * RANK + ranks, live[None, :] & (ranks < RANK), 0.0
