@@ -142,17 +142,21 @@ def accumulate(
 def adapter_steps(
     acc: tl.tensor, adapter: tl.tuple, RANK: tl.constexpr, DECODE: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    """Adds a tile of u · factor. `adapter` is from `adapter_tile`."""
+    """Adds a tile of u · factor. `adapter` is from `adapter_tile`.
+
+    The loop must not be unrolled. A persistent kernel would give every step stages of its own in shared memory.
+    """
     STEP: tl.constexpr = 16 if RANK % 32 else 32
-    for start in tl.static_range(0, RANK, STEP):
+    if RANK > 0:
         u_rows, row_mask, columns, column_mask, stride = adapter
-        r = start + tl.arange(0, STEP)
-        u = tl.load(u_rows[:, None] + r[None, :], row_mask[:, None], other=0.0)
-        factor = tl.load(columns[None, :] + r.to(tl.int64)[:, None] * stride, column_mask[None, :], other=0.0)
-        if DECODE:
-            acc = tl.dot(factor.T, u.T, acc, input_precision=PRECISION)
-        else:
-            acc = tl.dot(u, factor, acc, input_precision=PRECISION)
+        for start in range(0, RANK, STEP):
+            r = start + tl.arange(0, STEP)
+            u = tl.load(u_rows[:, None] + r[None, :], row_mask[:, None], other=0.0)
+            factor = tl.load(columns[None, :] + r.to(tl.int64)[:, None] * stride, column_mask[None, :], other=0.0)
+            if DECODE:
+                acc = tl.dot(factor.T, u.T, acc, input_precision=PRECISION)
+            else:
+                acc = tl.dot(u, factor, acc, input_precision=PRECISION)
     return acc
 
 
