@@ -1,4 +1,4 @@
-"""Every CuTe kernel and tile on ragged shapes, as a program for compute-sanitizer to watch."""
+"""Every CuTe kernel and tile on ragged shapes, and some with adapters, as a program for compute-sanitizer to watch."""
 
 import itertools
 
@@ -38,6 +38,15 @@ def calls():
             h = pair(layout, m, n)
             with costs.forced(tile):
                 yield backend.down_backward, DownBackward(x, empty(k, n), *h, *h, y), Options(SILU, layout)
+        for rank, layout, which in ((16, "up_gate", 0), (96, None, 4)):
+            u, h, factors = empty(m, rank), pair(layout, m, n), pair(layout, rank, n)
+            w = (empty(2 * n, k), None) if layout else (empty(n, k), empty(n, k))
+            operands = GateUp(x, *w, None, None, y, *h, u=u, factor_gate=factors[0], factor_up=factors[1])
+            with costs.forced(tiles.GATE_UP[which]):
+                yield backend.gate_up, operands, Options(SILU, layout)
+            operands = DownBackward(x, empty(k, n), *h, *h, y, u, empty(rank, n))
+            with costs.forced(tiles.DOWN_BACKWARD[which]):
+                yield backend.down_backward, operands, Options(SILU, layout)
         for tile in tiles.GATE_UP_FP8:
             shapes = {"x_scale": (m, 1), "w_gate_scale": (2 * n, 1), "y_scale": (), "actual_scale": ()}
             scales = {name: empty(*shape, dtype=torch.float32) for name, shape in shapes.items()}

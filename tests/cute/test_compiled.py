@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import itertools
+import math
 from pathlib import Path
 
 import pytest
@@ -67,42 +68,57 @@ def test_vectors_narrow_with_the_second_halfs_alignment(width, bits):
         assert set(compiled.loads) == set(compiled.stores) == {bits}
 
 
-def assert_pipelined(compiled, tile, steps=1):
+def assert_overlapped(compiled, steps, rank):
+    """When ptxas gives up on overlapping them, it fences every wgmma, and not only each step's first.
+
+    In some kernels with an adapter, it puts two more fences round a tile's first wgmma.
+    """
+    extra = compiled.count(r"WARPGROUP\.ARRIVE", code="sass") - steps - rank // math.gcd(rank, 64)
+    assert extra in ((0, 2) if rank else (0,))
+
+
+def assert_pipelined(compiled, tile, steps=1, rank=0):
     assert {"init", "arrive.expect_tx", "try_wait"} <= set(compiled.barriers)
     assert compiled.count("setmaxnreg") == 2
-    assert compiled.count(rf"[HQ]GMMA\.64x{tile.n}x", code="sass") == 4 * steps * tile.m // 64
-    # When ptxas gives up on overlapping them, it fences every wgmma, and not only each step's first.
-    assert compiled.count(r"WARPGROUP\.ARRIVE", code="sass") == steps
+    assert compiled.count(rf"[HQ]GMMA\.64x{tile.n}x", code="sass") == (4 * steps + rank // 16) * tile.m // 64
+    assert_overlapped(compiled, steps, rank)
 
 
 def cover(table):
     """Each tile once as inference meets it most, and then the widest, which is shortest of registers, in every form."""
     widest = next(iter(table))
-    return [(tile, None, BF16, ACTIVATIONS[0], False) for tile in table] + [
-        (widest, LAYOUTS[(i + 2) % 4], (F16, BF16)[i % 2], activation, True) for i, activation in enumerate(ACTIVATIONS)
+    return [(tile, None, BF16, ACTIVATIONS[0], False, 0) for tile in table] + [
+        (widest, LAYOUTS[(i + 2) % 4], (F16, BF16)[i % 2], activation, True, rank)
+        for i, (activation, rank) in enumerate(zip(ACTIVATIONS, (32, 0, 128, 0, 48, 0), strict=True))
     ]
 
 
-@pytest.mark.parametrize(("tile", "layout", "dtype", "activation", "extras"), cover(tiles.GATE_UP), ids=str)
-def test_gate_up(tile, layout, dtype, activation, extras):
+@pytest.mark.parametrize(("tile", "layout", "dtype", "activation", "extras", "rank"), cover(tiles.GATE_UP), ids=str)
+def test_gate_up(tile, layout, dtype, activation, extras, rank):
     w, y = pair(layout, 96, 64, dim=0, dtype=dtype), empty(4, 96, dtype=dtype)
     b, h = (pair(layout, *shape, dtype=dtype) if extras else (None, None) for shape in ((96,), (4, 96)))
+    operands = GateUp(empty(4, 64, dtype=dtype), *w, *b, y, *h)
+    if rank:
+        gate, up = pair(layout, rank, 96, dtype=dtype)
+        operands = operands._replace(u=empty(4, rank, dtype=dtype), factor_gate=gate, factor_up=up)
     with costs.forced(tile):
-        compiled = report(
-            backend.gate_up(GateUp(empty(4, 64, dtype=dtype), *w, *b, y, *h), Options(activation, layout))
-        )
-    assert_pipelined(compiled, tile)
-    assert compiled.count("UTMALDG", code="sass") == 3  # the tokens and the two weights, wherever those lie
+        compiled = report(backend.gate_up(operands, Options(activation, layout)))
+    assert_pipelined(compiled, tile, rank=rank)
+    assert rank or compiled.count("UTMALDG", code="sass") == 3  # the tokens and the two weights, wherever those lie
     assert compiled.count("UTMASTG", code="sass") > 0 == compiled.count(r"\bSTG", code="sass")
 
 
-@pytest.mark.parametrize(("tile", "layout", "dtype", "activation", "extras"), cover(tiles.DOWN_BACKWARD), ids=str)
-def test_down_backward(tile, layout, dtype, activation, extras):
+@pytest.mark.parametrize(
+    ("tile", "layout", "dtype", "activation", "extras", "rank"), cover(tiles.DOWN_BACKWARD), ids=str
+)
+def test_down_backward(tile, layout, dtype, activation, extras, rank):
     h, y = pair(layout, 4, 96, dtype=dtype), empty(4, 96, dtype=dtype) if extras else None
     d_out, w_down = empty(4, 64, dtype=dtype), empty(64, 96, dtype=dtype)
+    adapter = (empty(4, rank, dtype=dtype), empty(rank, 96, dtype=dtype)) if rank else ()
+    operands = DownBackward(d_out, w_down, *h, *h, y, *adapter)
     with costs.forced(tile):
-        compiled = report(backend.down_backward(DownBackward(d_out, w_down, *h, *h, y), Options(activation, layout)))
-    assert_pipelined(compiled, tile)
+        compiled = report(backend.down_backward(operands, Options(activation, layout)))
+    assert_pipelined(compiled, tile, rank=rank)
     assert set(compiled.loads) == {128}
 
 

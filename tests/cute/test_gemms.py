@@ -105,6 +105,5 @@ def test_the_sanitizer_finds_nothing(tool):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has bounds of its own
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout[:3000] + result.stderr[-1000:]
-    assert (
-        f"{6 + 2 * (len(tiles.GATE_UP) + len(tiles.DOWN_BACKWARD) + len(tiles.GATE_UP_FP8))} launches" in result.stdout
-    )
+    gemms = len(tiles.GATE_UP) + len(tiles.DOWN_BACKWARD) + len(tiles.GATE_UP_FP8) + 4  # Four have an adapter.
+    assert f"{6 + 2 * gemms} launches" in result.stdout

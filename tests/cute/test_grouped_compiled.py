@@ -1,6 +1,7 @@
 """What the grouped CuTe GEMMs compile to, with no GPU, and which calls their planners take.
 
 The cases are a cover: every tile, layout and storage order appears, and each kernel in both orders.
+Each kernel that takes an adapter appears with one and without.
 """
 
 import re
@@ -18,6 +19,8 @@ from swiglu.kernels.cute.backend import CuteBackend
 from swiglu.kernels.cute.gemm import matrices
 from swiglu.kernels.cute.gemm.tiles import Tile
 from swiglu.kernels.interface import Options, Refusal
+
+from .test_compiled import assert_overlapped
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 EXPERTS, K = 4, 2
@@ -47,6 +50,7 @@ def plan(
     transposed=False,
     bias=False,
     only_if_faster=False,
+    rank=0,
     **given,
 ):
     """The kernel's plan for one layer. `given` replaces operands by name."""
@@ -64,6 +68,9 @@ def plan(
         "down_backward": dict(d_out=x, w_down=stack(hidden, width), gate=h, d_gate=h, y=y, **sums),
         "wgrad": dict(by_row=h, by_token=x, out=stack(2 * width, hidden), slots=None),
     }[kernel]
+    if rank:
+        factor = empty(EXPERTS, rank, {"gate_up": 2 * width, "linear": hidden}.get(kernel, width), dtype=dtype)
+        operands |= dict(u=empty(rows, rank, dtype=dtype), factor=factor, factor_gate=factor)
     flat = empty(sum(grouped.Routing.sizes(rows, EXPERTS)), dtype=torch.int32)
     operands = grouped.Routing.of(flat, rows, EXPERTS)._asdict() | operands | given
     options = [] if kernel == "wgrad" else [Options(resolve(activation), layout, only_if_faster=only_if_faster)]
@@ -79,12 +86,12 @@ def tile_of(launcher):
 
 
 COVER = [
-    ("gate_up", SMALL, {"layout": "up_gate", "transposed": True, "dtype": F16, "bias": True}),
-    ("gate_up", MEDIUM, {}),
+    ("gate_up", SMALL, {"layout": "up_gate", "transposed": True, "dtype": F16, "bias": True, "rank": 48}),
+    ("gate_up", MEDIUM, {"rank": 16}),
     ("gate_up", LARGE, GPT_OSS),
-    ("linear", MEDIUM, {"hidden": 256, "dtype": F16}),
+    ("linear", MEDIUM, {"hidden": 256, "dtype": F16, "rank": 256}),
     ("linear", LARGE, {"transposed": True}),
-    ("down_backward", MEDIUM, {"layout": "up_gate"}),
+    ("down_backward", MEDIUM, {"layout": "up_gate", "rank": 32}),
     ("down_backward", MEDIUM, GPT_OSS | {"width": 256}),
     ("wgrad", MEDIUM, {}),
     ("wgrad", MEDIUM, {"transposed": True, "width": 128, "dtype": F16}),
@@ -95,12 +102,12 @@ COVER = [
 def test_a_grouped_gemm_overlaps_its_wgmma(kernel, mean_rows, options):
     launcher = plan(kernel, mean_rows, **options)
     compiled, tile = course.compile_report(*launch.traceable(launcher.variant), gpu="H100"), tile_of(launcher)
+    rank = options.get("rank", 0)
     assert compiled.fits and compiled.spills <= 64
     assert compiled.count(r"\.f64|\b(atom|red)\.") == 0
     assert compiled.count("setmaxnreg") == 2
-    assert compiled.count(rf"HGMMA\.64x{tile.n}x", code="sass") == 4 * tile.m // 64
-    # When ptxas gives up on overlapping them, it fences every wgmma, and not only each step's first.
-    assert compiled.count(r"WARPGROUP\.ARRIVE", code="sass") == 1
+    assert compiled.count(rf"HGMMA\.64x{tile.n}x", code="sass") == (4 + rank // 16) * tile.m // 64
+    assert_overlapped(compiled, 1, rank)
     assert (compiled.count("LDGSTS", code="sass") > 0) == (kernel != "linear")  # The others gather with cp.async.
     if tile.streams:  # It is launched while the kernel before it may still be writing the routing.
         before, wait, _ = compiled.sass.partition("ACQBULK")

@@ -111,12 +111,18 @@ def verify(layer, index, inputs, backend=FAST, *, function=None, dy=None, floor=
 
 
 @contextlib.contextmanager
-def kernels_started():
-    """A list that gets "cute GroupedLinear", or the like, for each Triton or CuTe kernel, once the block has ended."""
+def kernels_started(adapted=False):
+    """A list that gets "cute GroupedLinear", or the like, for each Triton or CuTe kernel, once the block has ended.
+
+    With `adapted`, it gets only the GEMMs that add an adapter to a weight.
+    """
     names = []
     with launches() as started:
         yield names
-    names += [f"{type(launcher).__module__.split('.')[2]} {type(operands).__name__}" for launcher, operands in started]
+    for launcher, operands in started:
+        kernel = type(operands).__name__
+        if not adapted or (kernel.endswith(("GateUp", "Linear", "DownBackward")) and operands.u is not None):
+            names.append(f"{type(launcher).__module__.split('.')[2]} {kernel}")
 
 
 @contextlib.contextmanager
@@ -128,9 +134,9 @@ def decoding():
 
 
 @contextlib.contextmanager
-def gemms_in(backend, but=()):
+def gemms_in(backend, but=(), adapted=False):
     """Fails unless this backend runs every grouped GEMM inside it. One that it refused would go to another."""
-    with kernels_started() as names:
+    with kernels_started(adapted) as names:
         yield
     ran = {name.split()[0] for name in names if "Grouped" in name and name.split()[1] not in but}
     assert ran == {backend} - {"torch"}, names

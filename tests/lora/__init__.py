@@ -1,0 +1,1 @@
+"""One suite for `lora=`, in `mlp` and in `experts`, on every backend."""
