@@ -17,6 +17,7 @@ from swiglu.kernels import grouped
 from swiglu.kernels.cute import launch
 from swiglu.kernels.cute.backend import CuteBackend
 from swiglu.kernels.cute.gemm import matrices
+from swiglu.kernels.cute.gemm.grouped import GathersFirst
 from swiglu.kernels.cute.gemm.tiles import Tile
 from swiglu.kernels.interface import Options, Refusal
 
@@ -88,7 +89,7 @@ def tile_of(launcher):
 COVER = [
     ("gate_up", SMALL, {"layout": "up_gate", "transposed": True, "dtype": F16, "bias": True, "rank": 48}),
     ("gate_up", MEDIUM, {"rank": 16}),
-    ("gate_up", LARGE, GPT_OSS),
+    ("gate_up", LARGE, GPT_OSS | {"width": 2304}),  # It is wide enough for its rows to be gathered beforehand.
     ("linear", MEDIUM, {"hidden": 256, "dtype": F16, "rank": 256}),
     ("linear", LARGE, {"transposed": True}),
     ("down_backward", MEDIUM, {"layout": "up_gate", "rank": 32}),
@@ -108,7 +109,8 @@ def test_a_grouped_gemm_overlaps_its_wgmma(kernel, mean_rows, options):
     assert compiled.count("setmaxnreg") == 2
     assert compiled.count(rf"HGMMA\.64x{tile.n}x", code="sass") == (4 + rank // 16) * tile.m // 64
     assert_overlapped(compiled, 1, rank)
-    assert (compiled.count("LDGSTS", code="sass") > 0) == (kernel != "linear")  # The others gather with cp.async.
+    gathers = kernel != "linear" and not isinstance(launcher, GathersFirst)
+    assert (compiled.count("LDGSTS", code="sass") > 0) == gathers  # That is cp.async.
     if tile.streams:  # It is launched while the kernel before it may still be writing the routing.
         before, wait, _ = compiled.sass.partition("ACQBULK")
         assert wait and not re.search(r"\b(LDG|UTMALDG|STG|UTMASTG)", before)

@@ -217,4 +217,4 @@ def test_ragged_groups_in_poisoned_buffers_under_the_sanitizer(backend, tool):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": path}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout[:3000] + result.stderr[-1000:]
-    assert "8 steps are finite" in result.stdout
+    assert "9 steps are finite" in result.stdout

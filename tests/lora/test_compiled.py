@@ -20,6 +20,8 @@ from .harness import LIKE_OSS, Dense, Routed, step
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="for machines without a GPU")
 
+SPILLS = {"swiglu_down_backward": 64, "swiglu_lora_skinny": 16}  # These are bytes, and the other kernels spill none.
+
 
 @pytest.fixture
 def compiled(monkeypatch):
@@ -34,7 +36,7 @@ def compiled(monkeypatch):
         found = course.compile_reports(function, gpu=gpu)
         for report in found:
             assert report.fits and (gpu == "H100" or report.shared <= 99 * 1024), report
-            assert report.spills <= (64 if report.kernel == "swiglu_down_backward" else 0), report
+            assert report.spills <= SPILLS.get(report.kernel, 0), report
             assert report.count(r"\.f64") == 0, report
         return found
 
@@ -58,15 +60,15 @@ def compiled(monkeypatch):
 def test_the_gate_up_gemm(compiled, gpu, tile, case, monkeypatch):
     monkeypatch.setattr(tiles, "gate_up", lambda *args: tile)
     t = case.inputs((256,), 256, 512, torch.float32 if tile == tiles.FLOAT32 else torch.bfloat16)
-    (report,) = compiled(gpu, lambda: case(t, backend="triton"), but=["lora_pack"])
+    (report,) = compiled(gpu, lambda: case(t, backend="triton"), but=["lora_pack", "lora_skinny"])
     assert report.kernel == "swiglu_gate_up" and report.tma == (tile.loader == "tma")
 
 
-@pytest.mark.parametrize("rank", [32, 256])
-def test_the_down_projections_dgrad(compiled, rank):
-    case = Dense((0, 0, rank))
+@pytest.mark.parametrize(("ranks", "but"), [((16, 16, 32), []), ((0, 0, 256), ["lora_skinny", "gate_up"])], ids=str)
+def test_a_step_of_the_mlp(compiled, ranks, but):
+    case = Dense(ranks)
     t = case.inputs((256,), 256, 512)
-    reports = compiled("H100", lambda: step(case.on("triton"), t)["out"], but=["lora_pack"])
+    reports = compiled("H100", lambda: step(case.on("triton"), t)["out"], but=["lora_pack", *but])
     assert "swiglu_down_backward" in [report.kernel for report in reports]
 
 
@@ -77,4 +79,4 @@ def test_a_step_of_experts(compiled, gpu, case):
     t = case.inputs((400,), 256, 256, index=with_groups([200] * 4, k=2))
     reports = compiled(gpu, lambda: step(case.on("triton"), t)["out"], but=["sort", "combine", "weights_gradient"])
     names = {report.kernel.removeprefix("swiglu_") for report in reports}
-    assert {"lora_pack", "grouped_gate_up", "grouped_linear", "grouped_down_backward"} <= names
+    assert {"lora_pack", "lora_skinny", "grouped_gate_up", "grouped_linear", "grouped_down_backward"} <= names

@@ -7,7 +7,7 @@ from experts.harness import BACKEND_NAMES, gemms_in, kernels_started
 from swiglu.bench.timing import step_memory
 from swiglu.kernels import backends as table
 
-from .harness import DENSE, ROUTED, Dense, assert_same, both, every_route, leaves, step, usual, verify
+from .harness import DENSE, LIKE_OSS, ROUTED, Dense, Routed, assert_same, both, every_route, leaves, step, usual, verify
 
 pytestmark = pytest.mark.gpu
 backends = pytest.mark.parametrize("backend", [*BACKEND_NAMES, None])
@@ -16,8 +16,13 @@ backends = pytest.mark.parametrize("backend", [*BACKEND_NAMES, None])
 @pytest.mark.parametrize("backend", ["triton", None])
 @pytest.mark.parametrize(
     ("case", "tokens", "hidden", "width"),
-    [(DENSE, 4099, 1024, 3072), (DENSE, 5, 896, 4864), (ROUTED, 1031, 2048, 768), (ROUTED, 3, 2048, 768)],
-    ids=["mlp", "mlp, few tokens", "experts", "experts, few tokens"],
+    [
+        pytest.param(DENSE, 4099, 1024, 3072, id="mlp"),
+        pytest.param(DENSE, 5, 896, 4864, id="mlp, few tokens"),
+        pytest.param(ROUTED, 1031, 2048, 768, id="qwen3"),
+        pytest.param(ROUTED, 3, 2048, 768, id="qwen3, few tokens"),
+        pytest.param(Routed((16, 16), LIKE_OSS), 531, 2880, 2880, id="gpt_oss", marks=pytest.mark.xdist_group("large")),
+    ],
 )
 def test_model_shapes_give_the_same_bits_each_time(backend, case, tokens, hidden, width):
     t = case.inputs((tokens,), hidden, width)

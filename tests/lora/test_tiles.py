@@ -63,6 +63,11 @@ def test_cutes_tiles(kernel, case):
     assert [launcher.variant.config.tile for launcher in adapted] == [tile, tile]
 
 
+def test_groups_of_several_tiles_beside_an_empty_one():
+    case, index = Routed((16, 80)), with_groups([259, 0, 1, 130], k=2)
+    verify(case, case.inputs(index.shape[:1], 72, 40, index=index), "triton")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [name for name in BACKEND_NAMES if name != "torch"])
 @pytest.mark.parametrize("case", [Routed((16, 64)), CASES["gpt_oss"]], ids=["plain", "gpt_oss"])
