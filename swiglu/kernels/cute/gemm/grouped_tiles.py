@@ -36,7 +36,7 @@ def for_linear(n: int, k: int, mean_rows: float) -> Tile:
 
 def gathers_first(n: int, mean_rows: float) -> bool:
     """Whether a sorted copy pays. Each column of tiles gathers a row again, and TMA's loads cost L2 less."""
-    return n >= 4096 and mean_rows > 64
+    return n >= 8192 and mean_rows > 384
 
 
 def for_down_backward(n: int) -> Tile:

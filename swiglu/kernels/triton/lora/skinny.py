@@ -21,9 +21,7 @@ from swiglu.kernels.triton.gemm.mainloop import accumulate
 from swiglu.kernels.triton.gemm.tiles import Tile
 from swiglu.kernels.triton.pdl import await_predecessor
 
-# In all four, m counts rows, k counts the wide matrix's columns, and n is the most ranks that a program takes.
-GROUPED_PROJECTION, GROUPED_WGRAD = Tile("pointers", TILE_ROWS, 64, 64, 4, 4), Tile("pointers", 128, 64, 64, 4, 3)
-DENSE_PROJECTION, DENSE_WGRAD = Tile("pointers", 32, 64, 128, 4, 4), Tile("pointers", 128, 64, 32, 4, 4)
+MOST_RANKS = 64  # A program takes at most this many, and a higher rank has more programs.
 # A program reads about this many bytes in the time that the host takes to call cuBLAS.
 BYTES_PER_CALL = 2**20
 
@@ -158,28 +156,39 @@ def wgrad(
         store(out_ptr, (N, 1), acc, first_rank, col, RANK, N)
 
 
+def _tiles(rank: int, mean_rows: float | None, itemsize: int) -> tuple[Tile, Tile]:
+    """Those of the projection and the wgrad, in which m counts rows, n ranks, and k the wide matrix's columns.
+
+    A dense matrix, which has no `mean_rows`, gives few programs, so each takes thin tiles and long steps.
+    """
+    n = min(MOST_RANKS, triton.next_power_of_2(rank))
+    if mean_rows is None:
+        step = (256 if n <= 32 else 128) * 2 // itemsize
+        return Tile("pointers", 32, n, step, 4, 4), Tile("pointers", step, n, 32, 4, 4)
+    m, k = (64, 128) if mean_rows <= 192 else (128, 64)
+    return Tile("pointers", TILE_ROWS, n, 128 // itemsize, 4, 4), Tile("pointers", m * 2 // itemsize, n, k, 4, 3)
+
+
 @takes(*Skinny._fields)
 def plan_skinny(operands: Skinny, gathers: bool, only_if_faster: bool) -> Plan[Skinny]:
-    t = operands
-    rows, (rank, n), itemsize = t.rows, t.factor.shape[-2:], t.wide.element_size()
-    experts, dense = t.factor.shape[:-2].numel(), t.routing is None
-    project, wgrad = (DENSE_PROJECTION, DENSE_WGRAD) if dense else (GROUPED_PROJECTION, GROUPED_WGRAD)
-    project = project._replace(n=min(project.n, triton.next_power_of_2(rank)), k=project.k * 2 // itemsize)
-    # Triton divides the stages between the load of the tokens and that of their rows.
-    wgrad = wgrad._replace(m=wgrad.m * 2 // itemsize, stages=2 * wgrad.stages - 1 if gathers else wgrad.stages)
-
+    wide, rows, (rank, n) = operands.wide, operands.rows, operands.factor.shape[-2:]
+    experts, dense, itemsize = operands.factor.shape[:-2].numel(), operands.routing is None, wide.element_size()
+    project, wgrad = _tiles(rank, None if dense else rows / experts, itemsize)
+    if gathers:  # Triton divides the stages between the load of the tokens and that of their rows.
+        wgrad = wgrad._replace(stages=2 * wgrad.stages - 1)
     tiles = triton.cdiv(rows, project.m) if dense else triton.cdiv(most_tiles(rows, experts), experts)
-    projections = 0 if t.projected is None else tiles
-    wgrads = triton.cdiv(n, wgrad.k) * sum(each is not None for each in (t.d_factor, t.d_factor_up))
+    projections = 0 if operands.projected is None else tiles
+    wgrads = triton.cdiv(n, wgrad.k) * sum(each is not None for each in (operands.d_factor, operands.d_factor_up))
     if dense and only_if_faster:
-        columns = n if t.wide_up is None else 2 * n
-        longest = max(bool(projections) * project.m * columns, bool(wgrads) * rows * wgrad.k) * itemsize
-        if rank > project.n or longest > BYTES_PER_CALL + rows * columns * itemsize / sm_count(t.wide.device):
+        columns = n if operands.wide_up is None else 2 * n
+        longest_program = max(bool(projections) * project.m * columns, bool(wgrads) * rows * wgrad.k) * itemsize
+        if rank > MOST_RANKS or longest_program > BYTES_PER_CALL + rows * columns * itemsize / sm_count(wide.device):
             return Refusal("cuBLAS is faster at a high rank, and where it takes split-K to fill the GPU")
+
     arguments: dict[str, Any] = dict(M=rows, N=n, experts=experts, projections=projections, wgrads=wgrads)
     arguments |= dict(RANK=rank, GATHERS=gathers, WGRAD=as_constant(wgrad._asdict()))
     if not dense:
         ends = itertools.accumulate(Routing.sizes(rows, experts))
         arguments |= {f"{part}_at": start for part, start in zip(Routing._fields[1:], ends, strict=False)}
     programs = experts * (projections + wgrads) * triton.cdiv(rank, project.n)
-    return plan_gemm(swiglu_lora_skinny, project, programs, t, None, arguments)
+    return plan_gemm(swiglu_lora_skinny, project, programs, operands, None, arguments)
