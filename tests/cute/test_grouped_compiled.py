@@ -65,9 +65,9 @@ def plan(
     sums = {"weights": empty(rows // K, K), "partials": empty(rows, grouped.partial_sums(width), dtype=F32)}
     operands = {
         "gate_up": dict(x=x, w_gate=stack(2 * width, hidden), b_gate=b, y=y, h_gate=h),
-        "linear": dict(x=y, w=stack(hidden, width), out=empty(rows, hidden, dtype=dtype), tokens=None),
+        "linear": dict(x=y, w=stack(hidden, width), out=empty(rows, hidden, dtype=dtype)),
         "down_backward": dict(d_out=x, w_down=stack(hidden, width), gate=h, d_gate=h, y=y, **sums),
-        "wgrad": dict(by_row=h, by_token=x, out=stack(2 * width, hidden), slots=None),
+        "wgrad": dict(by_row=h, by_token=x, out=stack(2 * width, hidden)),
     }[kernel]
     if rank:
         factor = empty(EXPERTS, rank, {"gate_up": 2 * width, "linear": hidden}.get(kernel, width), dtype=dtype)
@@ -89,7 +89,7 @@ def tile_of(launcher):
 COVER = [
     ("gate_up", SMALL, {"layout": "up_gate", "transposed": True, "dtype": F16, "bias": True, "rank": 48}),
     ("gate_up", MEDIUM, {"rank": 16}),
-    ("gate_up", LARGE, GPT_OSS | {"width": 2304}),  # It is wide enough for its rows to be gathered beforehand.
+    ("gate_up", LARGE, GPT_OSS | {"width": 4224}),  # It is wide enough for its rows to be gathered beforehand.
     ("linear", MEDIUM, {"hidden": 256, "dtype": F16, "rank": 256}),
     ("linear", LARGE, {"transposed": True}),
     ("down_backward", MEDIUM, {"layout": "up_gate", "rank": 32}),

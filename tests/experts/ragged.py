@@ -28,8 +28,8 @@ def steps(backend):
         with decoding():
             out = layer.on(index, backend)(*layer.inputs(index, 32, hidden, width))
         yield [out]
-    index = with_groups([200, 0, 62], k=3)  # CuTe gathers x beforehand for so wide a layer.
-    yield [QWEN.on(index, backend)(*QWEN.inputs(index, 3, 64, 2048))]
+    index = with_groups([1100, 0, 63], k=3)  # CuTe gathers x beforehand for so wide a layer.
+    yield [QWEN.on(index, backend)(*QWEN.inputs(index, 3, 64, 4096))]
 
 
 if __name__ == "__main__":

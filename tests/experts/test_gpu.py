@@ -23,6 +23,7 @@ from .harness import (
     gemms_in,
     kernels_started,
     layers,
+    poisoned,
     uneven,
     verify,
     with_groups,
@@ -69,6 +70,14 @@ def test_each_table_of_tiles_with_ragged_edges(backend, layer, hidden, width, si
     index = with_groups(sizes, k=2)
     with gemms_in(backend):
         verify(layer, index, layer.inputs(index, len(sizes), hidden, width), backend)
+
+
+@kernels
+@layers
+def test_a_wide_layer_whose_rows_are_gathered_beforehand(backend, layer):
+    index = with_groups([1100, 0, 63], k=3)  # The last slot is absent, so its row names no token.
+    with gemms_in(backend), poisoned(integers=2**30):
+        verify(layer, index, layer.inputs(index, 3, 72, 8200), backend)
 
 
 @layers
