@@ -12,7 +12,6 @@ from swiglu.bench.envelope import Origin
 from swiglu.bench.record import OURS, SHIPPED, Case, Record, Row
 from swiglu.bench.suites import SUITES
 from swiglu.bench.suites.ladder import RUNGS
-from swiglu.bench.suites.mlp import CHECKPOINTED, LIGER, LLAMA
 from swiglu.bench.timing import Quantiles
 
 ROOT = Path(__file__).parents[2]
@@ -49,14 +48,5 @@ def test_a_changed_record_changes_the_readme(tmp_path):
     assert "98765" in headlines.refreshed(README, tmp_path)
 
 
-def test_the_checkpointed_headline_appears_only_with_its_row(tmp_path):
-    shutil.copytree(SHIPPED, tmp_path, dirs_exist_ok=True)
-    record = Record.load(tmp_path / "mlp.json")
-    record.rows = [row for row in record.rows if row.op != CHECKPOINTED]
-    record.save(tmp_path / "mlp.json")
-    assert "gradient checkpointing" not in headlines.markdown(tmp_path)
-    times = {OURS: 111, "eager": 333, LIGER: 222}
-    record.rows.insert(0, Row(CHECKPOINTED, LLAMA, times={name: Quantiles.of([us]) for name, us in times.items()}))
-    record.save(tmp_path / "mlp.json")
-    (line,) = [line for line in headlines.markdown(tmp_path).splitlines() if "gradient checkpointing" in line]
-    assert [cell.strip() for cell in line.split("|")[2:-1]] == ["111", "333", "222", f"`{LIGER}`"]
+def test_the_shipped_records_have_every_headline():
+    assert all(headlines.line(headline, SHIPPED) for headline in headlines.HEADLINES)

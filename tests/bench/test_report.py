@@ -97,7 +97,7 @@ def test_the_headlines_come_from_whichever_records_exist(tmp_path):
     failed = experts_row("step", 2048, {"grouped_mm": 4000})
     Record("experts_step", Origin("GPU", {}), [timed, failed]).save(tmp_path / "experts_step.json")
     _, _, line = headlines.markdown(tmp_path).splitlines()
-    assert line.replace(" ", "").endswith("|3000|9000|5200|`SonicMoE`|")
+    assert line.replace(" ", "").endswith("|3000|3.00×|1.73×|`SonicMoE`|")
 
 
 def test_a_lora_step_is_held_to_the_frozen_floor_which_is_no_peer(tmp_path):
@@ -105,7 +105,7 @@ def test_a_lora_step_is_held_to_the_frozen_floor_which_is_no_peer(tmp_path):
     step = Row("step", SUITES["lora_mlp"].cases[0], times={n: Quantiles(us, us, us, 1) for n, us in times.items()})
     assert brief_cells("lora_mlp", step)[1:] == ["torch.compile", "5300", "4600", "", "4000", "4400", "missed: time"]
     Record("lora_mlp", Origin("GPU", {}), [step]).save(tmp_path / "lora_mlp.json")
-    assert headlines.markdown(tmp_path).replace(" ", "").endswith("|4600|6800|5300|`torch.compile`|")
+    assert headlines.markdown(tmp_path).replace(" ", "").endswith("|4600|1.48×|1.15×|`torch.compile`|")
 
 
 def test_the_page_is_written_with_its_charts(tmp_path):
