@@ -4,11 +4,13 @@ from swiglu import flex, nn, reference
 from swiglu.activation import Activation
 from swiglu.functional import experts, gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
 from swiglu.lora import LoRA
+from swiglu.mxfp4 import MXFP4
 from swiglu.patching import patch, unpatch
 
 __version__ = "0.3.0.dev0"
 
 __all__ = [
+    "MXFP4",
     "Activation",
     "LoRA",
     "experts",

@@ -10,7 +10,8 @@ from swiglu.formats import FlexTensor
 from swiglu.layout import LAYOUTS, Layout
 from swiglu.layout import check as check_layout
 from swiglu.lora import LoRA, by_projection
-from swiglu.ops import elementwise
+from swiglu.mxfp4 import MXFP4, as_operands
+from swiglu.ops import elementwise, mlp_mxfp4
 from swiglu.ops import gate_up as gate_up_op
 from swiglu.ops import mlp as mlp_op
 from swiglu.ops.checks import flag
@@ -23,6 +24,9 @@ from swiglu.ops.lora import mlp as lora_mlp
 from swiglu.ops.mlp import Mlp
 from swiglu.ops.recompute import Recompute
 from swiglu.ops.routing import route
+
+# A weight is a tensor or an `MXFP4`. All of a call's are of one kind, and the ops' checks see to that.
+Weight = Tensor | MXFP4
 
 # Making the record takes a tenth of a small call's time, so those of the named activations are made once.
 _USUAL_OPTIONS = {
@@ -69,8 +73,8 @@ def swiglu_packed(
 
 def gate_up(
     x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor,
+    w_gate: Weight,
+    w_up: Weight,
     b_gate: Tensor | None = None,
     b_up: Tensor | None = None,
     *,
@@ -79,7 +83,7 @@ def gate_up(
 ) -> Tensor:
     """`swiglu(linear(x, w_gate, b_gate), linear(x, w_up, b_up))`, with the activation in the GEMM's epilogue.
 
-    The result is [..., out]. The weights are read where they lie.
+    The result is [..., out]. The weights are read where they lie, and may both be `MXFP4`.
 
     Args:
         x: The input, [..., in]. All the tensors have one dtype and device.
@@ -90,13 +94,17 @@ def gate_up(
         activation: `"silu"`, `"gelu_tanh"`, `"gelu"`, `"relu"`, `"gpt_oss"` or an `Activation`.
         backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
-    operands = gate_up_op.Operands(x, w_gate, w_up, b_gate, b_up)
+    if isinstance(w_gate, MXFP4):
+        (w, mx), (up, up_mx) = as_operands("w_gate", w_gate), as_operands("w_up", w_up)
+        operands = gate_up_op.Operands(x, w, up, b_gate, b_up, w_mx=mx, w_up_mx=up_mx)
+    else:
+        operands = gate_up_op.Operands(x, w_gate, w_up, b_gate, b_up)  # type: ignore[arg-type]
     return route(GateUp, operands, gate_up_op.Options(resolve(activation), None, backend))
 
 
 def gate_up_packed(
     x: Tensor,
-    w: Tensor,
+    w: Weight,
     b: Tensor | None = None,
     *,
     layout: Layout,
@@ -115,14 +123,19 @@ def gate_up_packed(
         backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
     check_layout(layout)
-    return route(GateUp, gate_up_op.Operands(x, w, b=b), gate_up_op.Options(resolve(activation), layout, backend))
+    if isinstance(w, MXFP4):
+        w, mx = as_operands("w", w)
+        operands = gate_up_op.Operands(x, w, b=b, w_mx=mx)
+    else:
+        operands = gate_up_op.Operands(x, w, b=b)
+    return route(GateUp, operands, gate_up_op.Options(resolve(activation), layout, backend))
 
 
 def mlp(
     x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
+    w_gate: Weight,
+    w_up: Weight,
+    w_down: Weight,
     b_gate: Tensor | None = None,
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
@@ -133,6 +146,8 @@ def mlp(
     backend: str | None = None,
 ) -> Tensor:
     """`linear(gate_up(x, ...), w_down, b_down)`, saving for backward only `x` and the two pre-activations.
+
+    The three weights may all be `MXFP4`.
 
     Args:
         x: The input, [..., hidden]. All the tensors have one dtype and device.
@@ -147,14 +162,14 @@ def mlp(
         recompute: Save only `x`, and work in chunks. The step does eleven GEMMs' work in place of nine.
         backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
-    operands = mlp_op.Operands(x, w_gate, w_up, b_gate, b_up, w_down, b_down)
+    operands = mlp_op.Operands(x, w_gate, w_up, b_gate, b_up, w_down, b_down)  # type: ignore[arg-type]
     return _mlp(operands, _options(activation, None, backend), recompute, lora)
 
 
 def mlp_packed(
     x: Tensor,
-    w: Tensor,
-    w_down: Tensor,
+    w: Weight,
+    w_down: Weight,
     b: Tensor | None = None,
     b_down: Tensor | None = None,
     *,
@@ -180,21 +195,32 @@ def mlp_packed(
         backend: `"torch"`, `"triton"`, `"cute"`, `"pallas"`, or None for the fastest that can take the tensors.
     """
     check_layout(layout)
-    operands = mlp_op.Operands(x, w, None, b, None, w_down, b_down)
+    operands = mlp_op.Operands(x, w, None, b, None, w_down, b_down)  # type: ignore[arg-type]
     return _mlp(operands, _options(activation, layout, backend), recompute, lora)
 
 
 def _mlp(operands: mlp_op.Operands, options: Options, recompute: bool, lora: Mapping[str, LoRA] | None) -> Tensor:
     """`Mlp.apply` goes on to choose between its own op, and two autograd nodes for training."""
-    if recompute is False and lora is None:
+    is_mxfp4 = isinstance(operands.w, MXFP4)
+    if recompute is False and lora is None and not is_mxfp4:
         return route(Mlp, operands, options)
     flag("recompute", recompute)
+    t: Any = _in_mxfp4(operands, options.layout) if is_mxfp4 else operands
     if lora is not None and any(adapters := by_projection(lora, packed=options.layout is not None)):
         (a, b, scale, p), (a_up, b_up, up_scale, up_p), (a_down, b_down, down_scale, down_p) = _filled(adapters)
-        adapted = lora_mlp.Operands(*operands[:7], a, a_up, b, b_up, a_down, b_down)
+        fields: Any = *t[:7], a, a_up, b, b_up, a_down, b_down, *(t[7:] if is_mxfp4 else ())
+        adapted = lora_mlp.Operands(*fields)
         settings = lora_mlp.Options(*options, bool(recompute), (scale, up_scale, down_scale), (p, up_p, down_p))
         return route(lora_mlp.LoraMlp, adapted, settings)
+    if is_mxfp4:
+        return route(mlp_mxfp4.MlpMXFP4, t, mlp_mxfp4.Options(*options, bool(recompute)))
     return route(Recompute, operands.for_training(), options) if recompute else route(Mlp, operands, options)
+
+
+def _in_mxfp4(t: mlp_op.Operands, layout: str | None) -> mlp_mxfp4.Operands:
+    (w, mx), (w_down, down_mx) = as_operands("w" if layout else "w_gate", t.w), as_operands("w_down", t.w_down)
+    w_up, up_mx = (None, None) if layout else as_operands("w_up", t.w_up)
+    return mlp_mxfp4.Operands(t.x, w, w_up, t.b, t.b_up, w_down, t.b_down, mx, up_mx, down_mx)
 
 
 def _filled(adapters: list[LoRA | None]) -> list[tuple[Any, Any, float, float]]:
@@ -205,8 +231,8 @@ def experts(
     x: Tensor,
     index: Tensor,
     weights: Tensor,
-    w: Tensor,
-    w_down: Tensor,
+    w: Weight,
+    w_down: Weight,
     b: Tensor | None = None,
     b_down: Tensor | None = None,
     *,
@@ -217,7 +243,8 @@ def experts(
 ) -> Tensor:
     """A mixture of experts: for each token, the weighted sum of `mlp_packed` with each of its k chosen experts.
 
-    It saves for backward only its inputs, the pre-activations and the sorted routing.
+    It saves for backward only its inputs, the pre-activations and the sorted routing. Both stacks of weights may be
+    `MXFP4`.
 
     Args:
         x: The input, [..., hidden].
@@ -237,7 +264,10 @@ def experts(
     """
     if layout not in LAYOUTS:
         check_layout(layout)
-    operands = experts_op.Operands(x, index, weights, w, w_down, b, b_down)
+    mx = down_mx = None
+    if isinstance(w, MXFP4):
+        (w, mx), (w_down, down_mx) = as_operands("w", w), as_operands("w_down", w_down)
+    operands = experts_op.Operands(x, index, weights, w, w_down, b, b_down, mx, down_mx)  # type: ignore[arg-type]
     options = _options(activation, layout, backend)
     if lora is not None and any(adapters := by_projection(lora, packed=True)):
         (a, b, scale, p), _, (a_down, b_down, down_scale, down_p) = _filled(adapters)

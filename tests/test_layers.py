@@ -11,7 +11,7 @@ PACKAGE = Path(swiglu.__file__).parent
 FILES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 FILES = {name.removesuffix(".__init__"): path for name, path in FILES.items()}
 LAYERS = [
-    ["torch_internals", "environment", "activation", "layout", "operands", "formats", "lora", "reference"],
+    ["torch_internals", "environment", "activation", "layout", "operands", "formats", "lora", "mxfp4", "reference"],
     ["weights", "modules", "checkpointing", "peft_internals", "bitsandbytes_internals", "projections"],
     ["kernels"],
     ["ops"],

@@ -7,6 +7,7 @@ expert has no row. The rows past the last group are never written, and what they
 Only the device knows the groups' sizes. So every shape here follows from the numbers of slots and of experts alone.
 Weights may have any strides. Every other operand is contiguous, except that x and d_out may have any strides too.
 A GEMM that is given u and a factor adds u[row] · factor[its expert] to its accumulator, as the dense ones do.
+A weight may be MXFP4 as theirs may.
 """
 
 from typing import Annotated, NamedTuple
@@ -82,6 +83,8 @@ class GroupedGateUp(NamedTuple):
     u: Annotated[Tensor | None, Axes("rows rank")] = None
     factor_gate: Annotated[Tensor | None, Axes("experts rank gate")] = None
     factor_up: Annotated[Tensor | None, Axes("experts rank up")] = None
+    w_gate_mx: Annotated[Tensor | None, Axes("experts gate blocks")] = None
+    w_up_mx: Annotated[Tensor | None, Axes("experts up blocks")] = None
 
 
 class GroupedLinear(NamedTuple):
@@ -95,6 +98,7 @@ class GroupedLinear(NamedTuple):
     tiles: Annotated[Tensor, Axes("tiles")]
     u: Annotated[Tensor | None, Axes("rows rank")] = None
     factor: Annotated[Tensor | None, Axes("experts rank out")] = None
+    w_mx: Annotated[Tensor | None, Axes("experts out blocks")] = None
 
 
 class Combine(NamedTuple):
@@ -135,6 +139,7 @@ class GroupedDownBackward(NamedTuple):
     tokens: Annotated[Tensor, Axes("rows")]
     u: Annotated[Tensor | None, Axes("rows rank")] = None
     factor: Annotated[Tensor | None, Axes("experts rank width")] = None
+    w_down_mx: Annotated[Tensor | None, Axes("experts out blocks")] = None
 
 
 class WeightsGradient(NamedTuple):
@@ -183,3 +188,6 @@ class DecodeExperts(NamedTuple):
     b_down: Annotated[Tensor | None, Axes("experts out")]
     y: Annotated[Tensor, Axes("rows width")]
     out: Annotated[Tensor, Axes("tokens out")]
+    w_gate_mx: Annotated[Tensor | None, Axes("experts gate blocks")] = None
+    w_up_mx: Annotated[Tensor | None, Axes("experts up blocks")] = None
+    w_down_mx: Annotated[Tensor | None, Axes("experts out down_blocks")] = None

@@ -5,6 +5,8 @@ was planned for: the same shapes, strides, dtypes, device, and addresses modulo 
 
 A GEMM may take an adapter: it then adds u · factor to its accumulator, as more steps along K. Both are contiguous, and
 their rank is a multiple of 16. `swiglu/lora.py` says what they are.
+
+A weight `w` is MXFP4 if the operand `w_mx` is given. `swiglu/mxfp4.py` says what the two then hold.
 """
 
 import functools
@@ -73,6 +75,8 @@ class GateUp(NamedTuple):
     u: Annotated[Tensor | None, Axes("... rank")] = None
     factor_gate: Annotated[Tensor | None, Axes("rank gate")] = None
     factor_up: Annotated[Tensor | None, Axes("rank up")] = None
+    w_gate_mx: Annotated[Tensor | None, Axes("gate blocks")] = None
+    w_up_mx: Annotated[Tensor | None, Axes("up blocks")] = None
 
 
 class DownBackward(NamedTuple):
@@ -87,6 +91,20 @@ class DownBackward(NamedTuple):
     y: Annotated[Tensor | None, Axes("... width")]
     u: Annotated[Tensor | None, Axes("... rank")] = None
     factor: Annotated[Tensor | None, Axes("rank width")] = None
+    w_down_mx: Annotated[Tensor | None, Axes("out blocks")] = None
+
+
+class Linear(NamedTuple):
+    """out = x · wᵀ + b + addend, for an MXFP4 weight that may be transposed. `out` and `addend` are contiguous."""
+
+    x: Annotated[Tensor, Axes("... in")]
+    w: Annotated[Tensor, Axes("out in")]
+    w_mx: Annotated[Tensor, Axes("out blocks")]
+    b: Annotated[Tensor | None, Axes("out")]
+    out: Annotated[Tensor, Axes("... out")]
+    u: Annotated[Tensor | None, Axes("... rank")] = None
+    factor: Annotated[Tensor | None, Axes("rank out")] = None
+    addend: Annotated[Tensor | None, Axes("... out")] = None
 
 
 class Quantize(NamedTuple):
@@ -187,6 +205,10 @@ class Backend(Protocol):
         """The planners are in triton/gemm/down_backward.py and cute/gemm/down_backward.py."""
         return _NO_KERNEL
 
+    def linear(self, operands: Linear) -> Plan[Linear]:
+        """The planner is in triton/gemm/linear.py."""
+        return _NO_KERNEL
+
     def quantize(self, operands: Quantize, options: Options) -> Plan[Quantize]:
         """The planner is in triton/quantize.py."""
         return _NO_KERNEL
@@ -251,6 +273,11 @@ def takes(*names: str) -> Callable[[Planner], Planner]:
         return checked
 
     return decorate
+
+
+def without_mxfp4(record: Any) -> list[str]:
+    """The names of all of a record's operands but the scales of MXFP4 weights, for `takes`."""
+    return [name for name in record._fields if not name.endswith("_mx")]
 
 
 def nothing_to_do(operands: tuple[Any, ...]) -> None:

@@ -5,9 +5,20 @@ from functools import partial
 
 import torch
 
-from swiglu import formats, reference
+from swiglu import formats, mxfp4, reference
 from swiglu.kernels import grouped, lora, torch_grouped, torch_lora
-from swiglu.kernels.interface import Activate, ActivateBackward, Backend, Options, Plan, Quantize, QuantizeRows, takes
+from swiglu.kernels.interface import (
+    Activate,
+    ActivateBackward,
+    Backend,
+    Linear,
+    Options,
+    Plan,
+    Quantize,
+    QuantizeRows,
+    takes,
+)
+from swiglu.layout import rows
 from swiglu.operands import unpacked
 
 
@@ -30,6 +41,20 @@ def activate_backward(options: Options, operands: ActivateBackward) -> None:
         results.append((t.y, reference.product(t.gate, t.up, activation)))
     for output, value in results:
         output.copy_(value)
+
+
+def linear(t: Linear) -> None:
+    """Decodes the weights of a few of the output's columns at a time. Giving each GEMM an `out` keeps autocast away."""
+    x, out = rows(t.x), rows(t.out)
+    out.zero_() if t.addend is None else out.copy_(rows(t.addend))
+    if t.b is not None:
+        out.add_(t.b)
+    if t.u is not None and t.factor is not None:
+        torch.addmm(out, rows(t.u), t.factor, out=out)
+    step = max(mxfp4.CHUNK // max(x.shape[1], 1) // mxfp4.BLOCK, 1) * mxfp4.BLOCK
+    w_step, mx_step = (step // 2, step // mxfp4.BLOCK) if mxfp4.is_transposed(t.w, t.w_mx) else (step, step)
+    for part, w, mx in zip(out.split(step, 1), t.w.split(w_step), t.w_mx.split(mx_step), strict=True):
+        torch.addmm(part, x, mxfp4.decode(w, mx, x.dtype).T, out=part)
 
 
 def quantize(options: Options, operands: Quantize) -> None:
@@ -91,6 +116,11 @@ class TorchBackend(Backend):
         return partial(activate_backward, options)
 
     @staticmethod
+    @takes("x", "w", "w_mx", "b", "out", "u", "factor", "addend")
+    def linear(operands: Linear) -> Plan[Linear]:
+        return linear
+
+    @staticmethod
     @takes("gate", "up", "x_scale", "y_scale", "n_tokens", "y", "actual_scale", "checksum")
     def quantize(operands: Quantize, options: Options) -> Plan[Quantize]:
         return partial(quantize, options)
@@ -113,12 +143,12 @@ class TorchBackend(Backend):
         return partial(torch_grouped.sort, experts)
 
     @staticmethod
-    @takes("x", "w_gate", "b_gate", "y", "h_gate", "u", "factor_gate", *grouped.Routing._fields)
+    @takes("x", "w_gate", "w_gate_mx", "b_gate", "y", "h_gate", "u", "factor_gate", *grouped.Routing._fields)
     def grouped_gate_up(operands: grouped.GroupedGateUp, options: Options) -> Plan[grouped.GroupedGateUp]:
         return partial(torch_grouped.gate_up, options)
 
     @staticmethod
-    @takes("x", "w", "out", "u", "factor", *grouped.Routing._fields)
+    @takes("x", "w", "w_mx", "out", "u", "factor", *grouped.Routing._fields)
     def grouped_linear(operands: grouped.GroupedLinear, options: Options) -> Plan[grouped.GroupedLinear]:
         return torch_grouped.linear
 
@@ -128,7 +158,7 @@ class TorchBackend(Backend):
         return torch_grouped.combine
 
     @staticmethod
-    @takes("d_out", "w_down", "gate", "weights", "d_gate", "y", "partials", "u", "factor", *grouped.Routing._fields)
+    @takes(*grouped.GroupedDownBackward._fields)
     def grouped_down_backward(
         operands: grouped.GroupedDownBackward, options: Options
     ) -> Plan[grouped.GroupedDownBackward]:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swiglu import reference
+from swiglu import mxfp4, reference
 from swiglu.kernels import grouped
 from swiglu.kernels.interface import Options
 from swiglu.layout import pack, split
@@ -92,16 +92,18 @@ def by_expert(
     slots: int,
     u: Tensor | None = None,
     factor: Tensor | None = None,
+    mx: Tensor | None = None,
 ) -> Tensor:
     """Each row times its expert's matrix. Given `tokens`, x is gathered. The rows past the last group are zeros."""
-    out, x_of = w.new_zeros((slots + 1, w.shape[1])), _gather(x, tokens, slots)
+    out, x_of = x.new_zeros((slots + 1, mxfp4.shape_of(w, mx)[1])), _gather(x, tokens, slots)
     u = None if u is None else _with_spare_row(u)
     with _without_autocast(w):
         for block in blocks(offsets, slots, len(w)):
             start = None if b is None else b[block.expert][0]
             if u is not None and factor is not None:
                 start = F.linear(u[block.rows], factor[block.expert][0].T, start)
-            out[block.rows] = F.linear(x_of(block), w[block.expert][0], start)
+            matrix = w[block.expert] if mx is None else mxfp4.decode(w[block.expert], mx[block.expert], x.dtype)
+            out[block.rows] = F.linear(x_of(block), matrix[0], start)
     return out[:slots]
 
 
@@ -137,14 +139,14 @@ def sort(experts: int, t: grouped.Sort) -> None:
 
 def gate_up(options: Options, t: grouped.GroupedGateUp) -> None:
     assert options.layout is not None and options.activation is not None
-    h = by_expert(t.x, t.tokens, t.w_gate, t.b_gate, t.offsets, len(t.y), t.u, t.factor_gate)
+    h = by_expert(t.x, t.tokens, t.w_gate, t.b_gate, t.offsets, len(t.y), t.u, t.factor_gate, t.w_gate_mx)
     t.y.copy_(reference.product(*split(h, options.layout), options.activation))
     if t.h_gate is not None:
         t.h_gate.copy_(h)
 
 
 def linear(t: grouped.GroupedLinear) -> None:
-    t.out.copy_(by_expert(t.x, None, t.w, None, t.offsets, len(t.out), t.u, t.factor))
+    t.out.copy_(by_expert(t.x, None, t.w, None, t.offsets, len(t.out), t.u, t.factor, t.w_mx))
 
 
 def _bias_of(b: Tensor, index: Tensor, has_row: Tensor) -> Tensor:
@@ -166,7 +168,8 @@ def combine(t: grouped.Combine) -> None:
 def down_backward(options: Options, t: grouped.GroupedDownBackward) -> None:
     assert options.layout is not None and options.activation is not None
     count = len(t.gate)
-    dy = upcast(by_expert(t.d_out, t.tokens, t.w_down.mT, None, t.offsets, count, t.u, t.factor))
+    w, mx = t.w_down.mT, mxfp4.transposed(t.w_down_mx)
+    dy = upcast(by_expert(t.d_out, t.tokens, w, None, t.offsets, count, t.u, t.factor, mx))
     weight = routing_weights(t.weights, t.slots)
     # The rows past the last group hold anything, so their gradients are masked.
     is_written = torch.arange(count, device=dy.device)[:, None] < t.offsets[len(t.w_down)]

@@ -3,5 +3,6 @@
 `routing.py` leads from a public function to its op. `operator.py` is what the ops have in common, and `library.py`
 registers them with torch. `schema.py`, `checks.py` and `sharding.py` hold what follows from an op's operands.
 `gemm.py` has the plain GEMMs, which are torch's, and `gate_up_gemm.py` the fused one, which several ops use.
+`linear.py` is the plain GEMM on an MXFP4 weight, and `mlp_mxfp4.py` the MLP on three of them.
 `experts/` has the ops for routed experts.
 """

@@ -1,13 +1,13 @@
 """What the ops refuse, before anything is launched. Most of it follows from the axes that their operands declare."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from swiglu import lora
+from swiglu import lora, mxfp4
 from swiglu.operands import Field
 from swiglu.torch_internals import is_dtensor
 
@@ -26,11 +26,17 @@ def operands(
     """
     first_name, first = _public_name(fields[0], layout), t[0]
     sizes: dict[str, tuple[Any, str, Tensor]] = {}  # Each axis's size, and the operand that first showed it.
+    scales = {f.name.removesuffix("_mx"): mx for f, mx in zip(fields, t, strict=True) if f.name.endswith("_mx")}
     for i, (field, operand) in enumerate(zip(fields, t, strict=True)):
+        if field.name.endswith("_mx"):
+            continue
         is_missing_up = layout is None and "up" in field.axes and not fields[i - 1].optional
         if operand is None and field.optional and not is_missing_up:
             continue
         name, allowed = _public_name(field, layout), (dtypes or {}).get(field.name, field.dtypes)
+        if (mx := scales.get(field.name)) is not None:
+            _shape(name, _mxfp4(name, operand, mx, first), field, layout, sizes)
+            continue
         tensor(name, operand, allowed or DTYPES)
         beside(name, operand, first_name, first, same_dtype=not allowed)
         if not (field.or_scalar and operand.numel() == 1):
@@ -39,7 +45,26 @@ def operands(
             raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
 
 
+class _Decoded(NamedTuple):
+    """All that the checks of shapes read of a weight."""
+
+    shape: tuple[int, ...]
+    ndim: int
+
+
+def _mxfp4(name: str, w: Tensor, mx: Tensor, x: Tensor) -> Any:
+    if is_dtensor(x) or is_dtensor(w) or is_dtensor(mx):
+        raise TypeError("MXFP4 weights do not work with DTensors: pass each rank's plain tensors")
+    mxfp4.check(name, w, mx)
+    beside(name, w, "x", x, same_dtype=False)
+    if x.dtype == torch.float16:
+        raise TypeError(f"x is torch.float16, which cannot hold the range of {name}'s MXFP4 scales: use bfloat16")
+    return _Decoded(mxfp4.shape_of(w, mx), w.ndim)
+
+
 def tensor(name: str, x: Any, dtypes: Dtypes = DTYPES) -> None:
+    if isinstance(x, mxfp4.MXFP4):
+        raise TypeError(f"{name} is MXFP4, which only a call's weights may be, and then all of them")
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, but is a {type(x).__name__}")
     if x.dtype not in dtypes:

@@ -9,14 +9,15 @@ from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
 
-from swiglu import torch_internals
+from swiglu import mxfp4, torch_internals
 from swiglu.activation import Activation
 from swiglu.kernels import backends, interface
 from swiglu.kernels.interface import ActivateBackward, Launch, Refusal
 from swiglu.operands import Axes, require_only
-from swiglu.ops import elementwise, gemm, skinny
+from swiglu.ops import elementwise, gemm, linear, skinny
 from swiglu.ops.elementwise import Options, Swiglu, SwigluBackward
 from swiglu.ops.library import register
+from swiglu.ops.linear import Linear, plan_linear
 from swiglu.ops.operator import Allocator, ByName, Op, contiguous, present, saved, scatter
 
 
@@ -30,6 +31,11 @@ class Operands(NamedTuple):
     u: Annotated[Tensor | None, Axes("... rank")] = None
     factor_a: Annotated[Tensor | None, Axes("rank width")] = None
     factor_b: Annotated[Tensor | None, Axes("rank out")] = None
+    w_down_mx: Annotated[Tensor | None, Axes("out blocks")] = None
+
+
+def _linear_operands(t: Any) -> linear.Operands:
+    return linear.Operands(t.y, t.w_down, t.w_down_mx, t.b_down, t.u, t.factor_b)
 
 
 @register
@@ -38,8 +44,11 @@ class Down(Op[Operands, Options, Tensor]):
 
     def __init__(self, t: Operands, o: Options) -> None:
         self.new_out = Allocator(self.allocate(t, o)).new
+        self.in_mxfp4 = None if t.w_down_mx is None else Linear(_linear_operands(t), linear.Options(o.backend))
 
     def run(self, t: Operands) -> Tensor:
+        if self.in_mxfp4:
+            return self.in_mxfp4.run(_linear_operands(t))
         return gemm.adapted_linear(t.y, t.w_down, t.b_down, t.u, t.factor_b, out=self.new_out(t.y))
 
     @staticmethod
@@ -49,7 +58,7 @@ class Down(Op[Operands, Options, Tensor]):
     @classmethod
     def in_torch(cls, t: Operands, o: Options) -> Tensor:
         y = Swiglu.in_torch(elementwise.Operands(t.h, t.h_up), o)
-        return gemm.adapted_linear(y, t.w_down, t.b_down, t.u, t.factor_b)
+        return gemm.adapted_linear(y, mxfp4.decoded(t).w_down, t.b_down, t.u, t.factor_b)
 
     @staticmethod
     def flops(t: Operands, o: Options) -> int:
@@ -57,7 +66,7 @@ class Down(Op[Operands, Options, Tensor]):
 
     @staticmethod
     def save(t: Operands, o: Options, outputs: Sequence[Tensor], wanted: Operands) -> ByName:
-        return {"h": t.h, "h_up": t.h_up, "w_down": t.w_down, "u": t.u, "factor_a": t.factor_a, "factor_b": t.factor_b}
+        return {name: getattr(t, name) for name in ("h", "h_up", "w_down", "u", "factor_a", "factor_b", "w_down_mx")}
 
     @staticmethod
     def gradient(ctx: Any, o: Options, wanted: Operands, *grads: Any) -> ByName:
@@ -70,7 +79,9 @@ class Down(Op[Operands, Options, Tensor]):
                 skinny.Operands(d_out, None, kept["factor_b"], None, kept["u"]),
                 skinny.Options(o.backend, False, want_du, bool(wanted.factor_b)),
             )
-        t = BackwardOperands(d_out, kept.pop("h"), kept.pop("h_up"), kept["w_down"], du, kept["factor_a"])
+        t = BackwardOperands(
+            d_out, kept.pop("h"), kept.pop("h_up"), kept["w_down"], du, kept["factor_a"], kept["w_down_mx"]
+        )
         if wanted.h or wanted.h_up:
             outputs = DownBackward.call(t, BackwardOptions(*o, want_y))
             dh, dh_up, y = scatter(outputs, (True, o.layout is None, want_y))
@@ -97,16 +108,25 @@ def plan_down_backward(t: interface.DownBackward, o: Options) -> Launch[interfac
 
 
 class Unfused:
-    """cuBLAS, and then the elementwise kernel."""
+    """cuBLAS, or a backend's plain GEMM for MXFP4, and then the elementwise kernel."""
 
     def __init__(self, t: interface.DownBackward, o: Options) -> None:
-        require_only(t, ("d_out", "w_down", "gate", "up", "d_gate", "d_up", "y", "u", "factor"), "the unfused dgrad")
-        self.activate_backward = elementwise.plan_activate_backward(self._activate_operands(t), o)
+        known = "d_out", "w_down", "gate", "up", "d_gate", "d_up", "y", "u", "factor", "w_down_mx"
+        require_only(t, known, "the unfused dgrad")
+        self.activate_backward = elementwise.plan_activate_backward(operands := self._activate_operands(t), o)
+        self.in_mxfp4 = None if t.w_down_mx is None else plan_linear(self._linear_operands(t, operands.dy), o.backend)
 
     def __call__(self, t: interface.DownBackward) -> None:
         operands = self._activate_operands(t)
-        gemm.adapted_linear(t.d_out, t.w_down.T, None, t.u, t.factor, out=operands.dy)
+        if self.in_mxfp4:
+            self.in_mxfp4(self._linear_operands(t, operands.dy))
+        else:
+            gemm.adapted_linear(t.d_out, t.w_down.T, None, t.u, t.factor, out=operands.dy)
         self.activate_backward(operands)
+
+    @staticmethod
+    def _linear_operands(t: Any, dy: Tensor) -> interface.Linear:
+        return interface.Linear(t.d_out, t.w_down.T, t.w_down_mx.T, None, dy, t.u, t.factor)
 
     @staticmethod
     def _activate_operands(t: interface.DownBackward) -> ActivateBackward:
@@ -115,7 +135,7 @@ class Unfused:
 
 
 def _new_y(h: Tensor, w_down: Tensor) -> Tensor:
-    return h.new_empty((*h.shape[:-1], w_down.shape[1]))
+    return h.new_empty((*h.shape[:-1], w_down.shape[1] * gemm.per_element(w_down)))
 
 
 class BackwardOperands(NamedTuple):
@@ -125,6 +145,7 @@ class BackwardOperands(NamedTuple):
     w_down: Annotated[Tensor, Axes("out width")]
     du: Annotated[Tensor | None, Axes("... rank")] = None
     factor_a: Annotated[Tensor | None, Axes("rank width")] = None
+    w_down_mx: Annotated[Tensor | None, Axes("out blocks")] = None
 
 
 class BackwardOptions(NamedTuple):
@@ -152,8 +173,10 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
     def _kernel_operands(self, t: BackwardOperands) -> interface.DownBackward:
         dh, dh_up = self.new_dh(t.h), None if t.h_up is None else self.new_dh(t.h)
         y = self.new_y(t.h) if self.new_y else None
-        adapter = () if t.du is None else contiguous(t.du, t.factor_a)
-        return interface.DownBackward(t.d_out.contiguous(), t.w_down, t.h, t.h_up, dh, dh_up, y, *adapter)
+        du, factor = (None, None) if t.du is None else contiguous(t.du, t.factor_a)
+        return interface.DownBackward(
+            t.d_out.contiguous(), t.w_down, t.h, t.h_up, dh, dh_up, y, du, factor, t.w_down_mx
+        )
 
     @staticmethod
     def allocate(t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
@@ -162,7 +185,7 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
 
     @classmethod
     def in_torch(cls, t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
-        options = Options(o.activation, o.layout, o.backend)
+        t, options = mxfp4.decoded(t), Options(o.activation, o.layout, o.backend)
         dy = t.d_out @ t.w_down if t.du is None or t.factor_a is None else t.d_out @ t.w_down + t.du @ t.factor_a
         operands = elementwise.BackwardOperands(dy, t.h, t.h_up)
         dh = SwigluBackward.in_torch(operands, elementwise.BackwardOptions(*options, want_x=True, want_up=True))

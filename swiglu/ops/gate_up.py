@@ -9,14 +9,16 @@ from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
 
+from swiglu import mxfp4
 from swiglu.activation import Activation
 from swiglu.kernels import backends, interface
 from swiglu.layout import rows
 from swiglu.operands import Axes
-from swiglu.ops import checks, elementwise, gemm, skinny
+from swiglu.ops import checks, elementwise, gemm, linear, skinny
 from swiglu.ops.elementwise import Swiglu
 from swiglu.ops.gate_up_gemm import plan_gate_up
 from swiglu.ops.library import register
+from swiglu.ops.linear import Linear
 from swiglu.ops.operator import Allocator, ByName, Op, contiguous, needs_grad, present, saved
 
 # h is never written, or is returned and saved for this op's backward, or is returned for the next op to save.
@@ -34,6 +36,8 @@ class Operands(NamedTuple):
     factor_a: Annotated[Tensor | None, Axes("rank hidden")] = None
     factor_b: Annotated[Tensor | None, Axes("rank gate")] = None
     factor_b_up: Annotated[Tensor | None, Axes("rank up")] = None
+    w_mx: Annotated[Tensor | None, Axes("gate blocks")] = None
+    w_up_mx: Annotated[Tensor | None, Axes("up blocks")] = None
 
 
 class Options(NamedTuple):
@@ -78,10 +82,13 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         self, t: Operands, y: Tensor, h: Tensor | None = None, h_up: Tensor | None = None
     ) -> interface.GateUp:
         x = t.x if self.contiguous else rows(t.x)  # This is a copy if the leading dimensions cannot be merged.
-        if t.u is None:
+        if t.u is None and t.w_mx is None:
             return interface.GateUp(x, t.w, t.w_up, t.b, t.b_up, y, h, h_up)
         u, gate, up = contiguous(t.u, t.factor_b, t.factor_b_up)
-        return interface.GateUp(x, t.w, t.w_up, t.b, t.b_up, y, h, h_up, u=u, factor_gate=gate, factor_up=up)
+        return interface.GateUp(
+            x, t.w, t.w_up, t.b, t.b_up, y, h, h_up,
+            u=u, factor_gate=gate, factor_up=up, w_gate_mx=t.w_mx, w_up_mx=t.w_up_mx,
+        )  # fmt: skip
 
     @classmethod
     def apply(cls, t: Operands, o: Options) -> Tensor:
@@ -99,7 +106,7 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
 
     @classmethod
     def in_torch(cls, t: Operands, o: Options) -> list[Tensor]:
-        h = pre_activations(t)
+        h = pre_activations(mxfp4.decoded(t))
         y = Swiglu.in_torch(h, o.common)
         return [y] if o.keep == DROP else present(y, *h)
 
@@ -116,7 +123,7 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         if wanted.w or wanted.w_up or wanted.factor_a:  # Only wgrad reads x, and only dgrad the weights.
             kept.update(x=t.x)
         if wanted.x:
-            kept.update(w=t.w, w_up=t.w_up)
+            kept.update(w=t.w, w_up=t.w_up, w_mx=t.w_mx, w_up_mx=t.w_up_mx)
         if t.u is not None:
             kept.update(u=t.u, factor_a=t.factor_a, factor_b=t.factor_b, factor_b_up=t.factor_b_up)
         return kept
@@ -128,7 +135,7 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         if dy is not None:
             if o.keep == PASS_ON:
                 raise RuntimeError("with keep='pass_on', the gradient has to arrive through the pre-activations")
-            h = elementwise.Operands(kept["h"], kept.get("h_up")) if o.keep == SAVE else pre_activations(t)
+            h = elementwise.Operands(kept["h"], kept.get("h_up")) if o.keep == SAVE else pre_activations(t, o.backend)
             want_both = wanted.x or t.u is not None
             want_h = want_both or wanted.w or wanted.b
             want_h_up = o.layout is None and (want_both or wanted.w_up or wanted.b_up)
@@ -137,9 +144,9 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         return linear_gradients(dh, dh_up, t, wanted, o.backend)
 
 
-def pre_activations(t: Operands) -> elementwise.Operands:
-    h_up = None if t.w_up is None else gemm.adapted_linear(t.x, t.w_up, t.b_up, t.u, t.factor_b_up)
-    return elementwise.Operands(gemm.adapted_linear(t.x, t.w, t.b, t.u, t.factor_b), h_up)
+def pre_activations(t: Operands, backend: str | None = None) -> elementwise.Operands:
+    h_up = None if t.w_up is None else linear.linear(t.x, t.w_up, t.w_up_mx, t.b_up, t.u, t.factor_b_up, backend)
+    return elementwise.Operands(linear.linear(t.x, t.w, t.w_mx, t.b, t.u, t.factor_b, backend), h_up)
 
 
 def linear_gradients(
@@ -160,12 +167,25 @@ def linear_gradients(
         "factor_a": d_factor_a,
         "factor_b": d_factor_b,
         "factor_b_up": d_factor_b_up,
-        "x": _sum_of_dgrads((du, t.factor_a), (dh, t.w), (dh_up, t.w_up)) if wanted.x else None,
+        "x": _input_gradient(dh, dh_up, du, t, backend) if wanted.x else None,
         "w": gemm.wgrad(dh, t.x, wanted.w),
         "w_up": gemm.wgrad(dh_up, t.x, wanted.w_up),
         "b": gemm.bias_gradient(dh, wanted.b),
         "b_up": gemm.bias_gradient(dh_up, wanted.b_up),
     }
+
+
+def _input_gradient(
+    dh: Tensor | None, dh_up: Tensor | None, du: Tensor | None, t: Operands, backend: str | None
+) -> Tensor | None:
+    if t.w_mx is None:
+        return _sum_of_dgrads((du, t.factor_a), (dh, t.w), (dh_up, t.w_up))
+    total, du, factor = None, None if t.factor_a is None else du, None if du is None else t.factor_a
+    for d, w, mx in ((dh, t.w, t.w_mx), (dh_up, t.w_up, t.w_up_mx)):
+        if d is not None and w is not None and mx is not None:
+            total = Linear.call(linear.Operands(d, w.T, mx.T, None, du, factor, total), linear.Options(backend))
+            du = factor = None
+    return total
 
 
 def _sum_of_dgrads(*terms: tuple[Tensor | None, Tensor | None]) -> Tensor | None:

@@ -1,5 +1,7 @@
 """The gate-up GEMM with its epilogue, for every op that needs one: a backend's fused kernel, or else two steps."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from swiglu.layout import rows
 from swiglu.operands import require_only
 from swiglu.ops import gemm
 from swiglu.ops.elementwise import Options, plan_activate
+from swiglu.ops.linear import plan_linear
 from swiglu.ops.operator import present
 
 
@@ -25,6 +28,8 @@ def plan_gate_up(t: GateUp, o: Options, quantization: Quantization | None = None
     fused = backends.offer(o.backend, t.x, lambda backend: backend.gate_up(t, options))
     if not isinstance(fused, Refusal):
         return fused
+    if t.w_gate_mx is not None:
+        return UnfusedMXFP4(t, o)
     return UnfusedFP8(t, o, quantization, fused) if quantization else Unfused(t, o)
 
 
@@ -49,6 +54,27 @@ class Unfused:
             return Activate(t.h_gate, t.h_up, t.y)
         h, *h_up = [t.y.new_empty((*t.y.shape[:-1], w.shape[0])) for w in present(t.w_gate, t.w_up)]
         return Activate(h, h_up[0] if h_up else None, t.y)
+
+
+class UnfusedMXFP4(Unfused):
+    """A backend's plain GEMM takes cuBLAS's place."""
+
+    def __init__(self, t: GateUp, o: Options) -> None:
+        super().__init__(t._replace(w_gate_mx=None, w_up_mx=None), o)
+        self.gemms = [plan_linear(each, o.backend) for each in self._linear_operands(t, self._activate_operands(t))]
+
+    def __call__(self, t: GateUp) -> None:
+        operands = self._activate_operands(t)
+        for launch, each in zip(self.gemms, self._linear_operands(t, operands), strict=True):
+            launch(each)
+        self.activate(operands)
+
+    @staticmethod
+    def _linear_operands(t: Any, h: Any) -> list[interface.Linear]:
+        x = gemm.matrix(t.x)
+        gate = interface.Linear(x, t.w_gate, t.w_gate_mx, t.b_gate, h.gate, t.u, t.factor_gate)
+        up = interface.Linear(x, t.w_up, t.w_up_mx, t.b_up, h.up, t.u, t.factor_up)
+        return [gate] if t.w_up is None else [gate, up]
 
 
 class UnfusedFP8:

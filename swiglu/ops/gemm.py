@@ -57,7 +57,12 @@ def plan_linear(w: Tensor, b: Tensor | None) -> Callable[[Tensor, Tensor, Tensor
 
 def flops(per_token: Tensor, *weights: Tensor | None) -> int:
     """Those of multiplying every token with each of these matrices, either way round."""
-    return 2 * math.prod(per_token.shape[:-1]) * sum(w.numel() for w in weights if w is not None)
+    return 2 * math.prod(per_token.shape[:-1]) * sum(w.numel() * per_element(w) for w in weights if w is not None)
+
+
+def per_element(w: Tensor) -> int:
+    """How many weights each element holds. Only MXFP4's are bytes."""
+    return 2 if w.dtype == torch.uint8 else 1
 
 
 def wgrad(d_out: Tensor | None, x: Tensor | None, wanted: object) -> Tensor | None:

@@ -24,6 +24,7 @@ from swiglu.ops.elementwise import Options
 from swiglu.ops.gate_up import GateUp
 from swiglu.ops.gate_up_gemm import plan_gate_up
 from swiglu.ops.library import register
+from swiglu.ops.linear import linear
 from swiglu.ops.operator import Allocator, ByName, Checked, Op, needs_grad
 from swiglu.ops.quantize import PerToken
 from swiglu.ops.recompute import Recompute
@@ -87,7 +88,8 @@ class Mlp(Op[Operands, Options, Tensor]):
             return cls.call(t, o)
         if t.w_scale is not None:
             checks.for_inference(cls.schema.fields, t)
-        return two_nodes(t.for_training(), o)
+        CheckedMlp.once(t.for_training(), o)
+        return two_nodes(gate_up.Operands(t.x, t.w, t.w_up, t.b, t.b_up), t.w_down, None, t.b_down, o)
 
     @classmethod
     def check(cls, t: Operands, o: Options) -> None:
@@ -127,14 +129,12 @@ class CheckedMlp(Checked):
     op = Recompute
 
 
-def two_nodes(t: recompute.Operands, o: Options) -> Tensor:
-    """The MLP for training. It saves x and the pre-activations, h."""
-    CheckedMlp.once(t, o)
-    first_half = gate_up.Operands(t.x, t.w, t.w_up, t.b, t.b_up)
+def two_nodes(first_half: gate_up.Operands, w_down: Tensor, mx: Tensor | None, b: Tensor | None, o: Options) -> Tensor:
+    """The MLP for training, on operands that have been checked. It saves x and the pre-activations, h."""
     if not needs_grad(first_half):  # Then y is all that backward could need, and it is half the size of h.
-        return gemm.linear(GateUp.apply(first_half, gate_up.Options(*o)), t.w_down, t.b_down)
+        return linear(GateUp.apply(first_half, gate_up.Options(*o)), w_down, mx, b, None, None, o.backend)
     y, h, *h_up = GateUp.call(first_half, gate_up.Options(*o, keep=gate_up.PASS_ON))
-    return Down.call(down.Operands(y.detach(), h, h_up[0] if h_up else None, t.w_down, t.b_down), o)
+    return Down.call(down.Operands(y.detach(), h, h_up[0] if h_up else None, w_down, b, w_down_mx=mx), o)
 
 
 class InFP8:

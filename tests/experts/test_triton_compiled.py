@@ -16,11 +16,11 @@ from swiglu.kernels.triton.experts import (
     decode,
     gate_up,
     linear,
-    planning,
     sort,
     weights_gradient,
     wgrad,
 )
+from swiglu.kernels.triton.gemm import planning
 
 from .triton_cases import Case
 

@@ -14,6 +14,7 @@ from swiglu.kernels.triton.experts.wgrad import plan_grouped_wgrad
 from swiglu.kernels.triton.forward import plan_forward
 from swiglu.kernels.triton.gemm.down_backward import plan_down_backward
 from swiglu.kernels.triton.gemm.gate_up import plan_gate_up
+from swiglu.kernels.triton.gemm.linear import plan_linear
 from swiglu.kernels.triton.lora.pack import plan_pack
 from swiglu.kernels.triton.lora.skinny import plan_skinny
 from swiglu.kernels.triton.quantize import plan_quantize
@@ -25,6 +26,7 @@ class TritonBackend(Backend):
     activate_backward = staticmethod(plan_backward)
     gate_up = staticmethod(plan_gate_up)
     down_backward = staticmethod(plan_down_backward)
+    linear = staticmethod(plan_linear)
     quantize = staticmethod(plan_quantize)
     quantize_rows = staticmethod(plan_quantize_rows)
     lora_pack = staticmethod(plan_pack)

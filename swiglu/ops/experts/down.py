@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from swiglu import torch_internals
+from swiglu import mxfp4, torch_internals
 from swiglu.activation import Activation
 from swiglu.kernels import grouped, interface
 from swiglu.kernels.grouped import Routing
@@ -38,6 +38,7 @@ class Operands(NamedTuple):
     weighted_u: Annotated[Tensor | None, Axes("rows rank")] = None  # It is u times each row's routing weight.
     factor_a: Annotated[Tensor | None, Axes("experts rank width")] = None
     factor_b: Annotated[Tensor | None, Axes("experts rank out")] = None
+    w_down_mx: Annotated[Tensor | None, Axes("experts out blocks")] = None
 
 
 @register
@@ -47,13 +48,13 @@ class Down(Op[Operands, Options, Tensor]):
 
     def __init__(self, t: Operands, o: Options) -> None:
         routing = _routing(t)
-        self.linear = steps.Linear(t.y.contiguous(), t.w_down, routing, o.backend, (t.u, t.factor_b))
+        self.linear = steps.Linear(t.y.contiguous(), t.w_down, routing, o.backend, (t.u, t.factor_b), mx=t.w_down_mx)
         by_row = self.linear.new_out(t.y)
         self.combine = steps.Combine(by_row, t.weights, t.index, t.b_down, routing, t.index.shape[:-1], o.backend)
 
     def run(self, t: Operands) -> Tensor:
         routing = _routing(t)
-        by_row = self.linear(t.y.contiguous(), t.w_down, routing, (t.u, t.factor_b))
+        by_row = self.linear(t.y.contiguous(), t.w_down, routing, (t.u, t.factor_b), t.w_down_mx)
         return self.combine(by_row, t.weights, t.index, t.b_down, routing)
 
     @staticmethod
@@ -63,7 +64,7 @@ class Down(Op[Operands, Options, Tensor]):
     @classmethod
     def in_torch(cls, t: Operands, o: Options) -> Tensor:
         groups = masked.Groups(t.routing, t.index.numel(), t.w_down.shape[0])
-        by_row = groups.linear(Swiglu.in_torch(elementwise.Operands(t.h), o), t.w_down, t.b_down)
+        by_row = groups.linear(Swiglu.in_torch(elementwise.Operands(t.h), o), mxfp4.decoded(t).w_down, t.b_down)
         by_row = groups.adapted(by_row, t.u, t.factor_b)
         return groups.by_slot(by_row * groups.routing_weights(t.weights), t.index.shape).sum(-2).to(t.h.dtype)
 
@@ -138,6 +139,7 @@ class BackwardOperands(NamedTuple):
     routing: Annotated[Tensor, Axes("routing", steps.ROUTING_DTYPES)]
     du: Annotated[Tensor | None, Axes("rows rank")] = None
     factor_a: Annotated[Tensor | None, Axes("experts rank width")] = None
+    w_down_mx: Annotated[Tensor | None, Axes("experts out blocks")] = None
 
 
 class BackwardOptions(NamedTuple):
@@ -157,7 +159,7 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
 
     def __init__(self, t: BackwardOperands, o: BackwardOptions) -> None:
         outputs = scatter(self.allocate(t, o), (True, o.want_y, o.want_weights))
-        shape = t.h.shape[0], grouped.partial_sums(t.w_down.shape[2])
+        shape = t.h.shape[0], grouped.partial_sums(t.h.shape[1] // 2)
         dtype = torch.promote_types(t.h.dtype, torch.float32)
         outputs.append(t.h.new_empty(shape, dtype=dtype) if o.want_weights else None)
         self.new_outputs = [None if output is None else Allocator(output).new for output in outputs]
@@ -183,9 +185,9 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
         dh, y, d_weights, partials = [new(t.h) if new else None for new in self.new_outputs]
         assert dh is not None
         r, d_out, h, weights = _routing(t), steps.token_rows(t.d_out), t.h.contiguous(), steps.dense(t.weights)
-        where, steps_of_rank = (r.offsets, r.tile_count, r.tiles, r.slots, r.tokens), contiguous(t.du, t.factor_a)
+        where, (du, factor) = (r.offsets, r.tile_count, r.tiles, r.slots, r.tokens), contiguous(t.du, t.factor_a)
         gemm = grouped.GroupedDownBackward(
-            d_out, t.w_down, h, None, weights, dh, None, y, partials, *where, *steps_of_rank
+            d_out, t.w_down, h, None, weights, dh, None, y, partials, *where, du, factor, t.w_down_mx
         )
         if d_weights is None or partials is None:
             return gemm, None, None
@@ -196,14 +198,14 @@ class DownBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
 
     @staticmethod
     def allocate(t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
-        y = t.h.new_empty((t.h.shape[0], t.w_down.shape[2])) if o.want_y else None
+        y = t.h.new_empty((t.h.shape[0], t.h.shape[1] // 2)) if o.want_y else None
         return present(t.h.new_empty(t.h.shape), y, t.weights.new_empty(t.weights.shape) if o.want_weights else None)
 
     @classmethod
     def in_torch(cls, t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
         groups, options = masked.Groups(t.routing, t.index.numel(), t.w_down.shape[0]), Options(*o[:3])
         d_out, weights = groups.gather(t.d_out), groups.routing_weights(t.weights)
-        dy = groups.adapted(groups.linear(d_out, t.w_down.transpose(1, 2)), t.du, t.factor_a)
+        dy = groups.adapted(groups.linear(d_out, mxfp4.decoded(t).w_down.transpose(1, 2)), t.du, t.factor_a)
         y = Swiglu.in_torch(elementwise.Operands(t.h), options)
         operands = elementwise.BackwardOperands(dy * weights, t.h, None)
         outputs = SwigluBackward.in_torch(operands, elementwise.BackwardOptions(*options, want_x=True, want_up=True))

@@ -8,9 +8,10 @@ from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
 
+from swiglu import mxfp4
 from swiglu.kernels.grouped import Routing
 from swiglu.operands import Axes
-from swiglu.ops import elementwise, skinny
+from swiglu.ops import elementwise, gemm, skinny
 from swiglu.ops.elementwise import Options, Swiglu
 from swiglu.ops.experts import masked, steps, wgrad
 from swiglu.ops.experts.wgrad import BiasGradient, Wgrad
@@ -30,6 +31,7 @@ class Operands(NamedTuple):
     u: Annotated[Tensor | None, Axes("rows rank")] = None
     factor_a: Annotated[Tensor | None, Axes("experts rank hidden")] = None
     factor_b: Annotated[Tensor | None, Axes("experts rank gate")] = None
+    w_mx: Annotated[Tensor | None, Axes("experts gate blocks")] = None
 
 
 @register
@@ -46,9 +48,9 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
         return present(*self.gate_up(*self._arguments(t)))
 
     @staticmethod
-    def _arguments(t: Operands) -> tuple[Tensor, Tensor, Tensor | None, Routing, steps.Adapter]:
+    def _arguments(t: Operands) -> tuple[Tensor, Tensor, Tensor | None, Routing, steps.Adapter, Tensor | None]:
         routing = Routing.of(t.routing, t.index.numel(), t.w.shape[0])
-        return steps.token_rows(t.x), t.w, steps.dense(t.b), routing, (t.u, t.factor_b)
+        return steps.token_rows(t.x), t.w, steps.dense(t.b), routing, (t.u, t.factor_b), t.w_mx
 
     @staticmethod
     def allocate(t: Operands, o: Options) -> list[Tensor]:
@@ -57,7 +59,7 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
     @classmethod
     def in_torch(cls, t: Operands, o: Options) -> list[Tensor]:
         groups = masked.Groups(t.routing, t.index.numel(), t.w.shape[0])
-        h = groups.adapted(groups.linear(groups.gather(t.x), t.w, t.b), t.u, t.factor_b)
+        h = groups.adapted(groups.linear(groups.gather(t.x), mxfp4.decoded(t).w, t.b), t.u, t.factor_b)
         return [Swiglu.in_torch(elementwise.Operands(h), o), h]
 
     @staticmethod
@@ -78,7 +80,7 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
 
 def flops(choices: Tensor, *stacks: Tensor | None) -> int:
     """Those of one grouped GEMM. Absent slots count too, since only the device knows of them."""
-    return 2 * choices.numel() * sum(w.shape[1] * w.shape[2] for w in stacks if w is not None)
+    return 2 * choices.numel() * sum(w.shape[1] * w.shape[2] * gemm.per_element(w) for w in stacks if w is not None)
 
 
 def gradients(dh: Tensor, t: Operands, o: Options, wanted: Operands) -> ByName:
@@ -90,7 +92,8 @@ def gradients(dh: Tensor, t: Operands, o: Options, wanted: Operands) -> ByName:
         options = skinny.Options(o.backend, False, bool(wanted.x or wanted.factor_a), bool(wanted.factor_b))
         du, _, found["factor_b"], _ = skinny.skinny(operands, options)
     if wanted.x:
-        found["x"] = Dgrad.call(DgradOperands(dh, t.index, t.w, t.routing, du, t.factor_a), DgradOptions(o.backend))
+        dgrad = DgradOperands(dh, t.index, t.w, t.routing, du, t.factor_a, t.w_mx)
+        found["x"] = Dgrad.call(dgrad, DgradOptions(o.backend))
     if t.factor_a is not None and wanted.factor_a:
         found["factor_a"] = skinny.factor_gradient(du, t.x, t.factor_a, o.backend, t.routing, t.index, gathers=True)
     if wanted.b:
@@ -109,6 +112,7 @@ class DgradOperands(NamedTuple):
     routing: Annotated[Tensor, Axes("routing", steps.ROUTING_DTYPES)]
     du: Annotated[Tensor | None, Axes("rows rank")] = None
     factor_a: Annotated[Tensor | None, Axes("experts rank hidden")] = None
+    w_mx: Annotated[Tensor | None, Axes("experts gate blocks")] = None
 
 
 class DgradOptions(NamedTuple):
@@ -124,23 +128,25 @@ class Dgrad(Op[DgradOperands, DgradOptions, Tensor]):
 
     def __init__(self, t: DgradOperands, o: DgradOptions) -> None:
         routing = Routing.of(t.routing, t.index.numel(), t.w.shape[0])
-        self.linear = steps.Linear(t.dh.contiguous(), t.w.mT, routing, o.backend, (t.du, t.factor_a))
+        self.linear = steps.Linear(
+            t.dh.contiguous(), t.w.mT, routing, o.backend, (t.du, t.factor_a), mx=mxfp4.transposed(t.w_mx)
+        )
         by_row = self.linear.new_out(t.dh)
         self.combine = steps.Combine(by_row, None, t.index, None, routing, t.index.shape[:-1], o.backend)
 
     def run(self, t: DgradOperands) -> Tensor:
         routing = Routing.of(t.routing, t.index.numel(), t.w.shape[0])
-        by_row = self.linear(t.dh.contiguous(), t.w.mT, routing, (t.du, t.factor_a))
+        by_row = self.linear(t.dh.contiguous(), t.w.mT, routing, (t.du, t.factor_a), mxfp4.transposed(t.w_mx))
         return self.combine(by_row, None, t.index, None, routing)
 
     @staticmethod
     def allocate(t: DgradOperands, o: DgradOptions) -> Tensor:
-        return t.dh.new_empty((*t.index.shape[:-1], t.w.shape[2]))
+        return t.dh.new_empty((*t.index.shape[:-1], t.w.shape[2] * gemm.per_element(t.w)))
 
     @classmethod
     def in_torch(cls, t: DgradOperands, o: DgradOptions) -> Tensor:
         groups = masked.Groups(t.routing, t.index.numel(), t.w.shape[0])
-        by_row = groups.adapted(groups.linear(t.dh, t.w.transpose(1, 2)), t.du, t.factor_a)
+        by_row = groups.adapted(groups.linear(t.dh, mxfp4.decoded(t).w.transpose(1, 2)), t.du, t.factor_a)
         return groups.by_slot(by_row, t.index.shape).sum(-2)
 
     @staticmethod

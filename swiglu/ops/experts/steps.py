@@ -10,6 +10,7 @@ from swiglu.kernels import backends, grouped, interface
 from swiglu.kernels.grouped import Routing
 from swiglu.kernels.interface import Backend, Launch, Operands, Plan, Refusal
 from swiglu.layout import addressable, rows
+from swiglu.mxfp4 import shape_of
 from swiglu.ops.elementwise import Options
 from swiglu.ops.operator import Allocator, contiguous
 
@@ -86,25 +87,34 @@ class GatherGateUp:
         b: Tensor | None,
         routing: Routing,
         adapter: Adapter,
+        mx: Tensor | None,
         slots: int,
         o: Options,
         keep_h: bool,
     ) -> None:
         self.new_y = Allocator(x.new_empty((slots, w.shape[1] // 2))).new
         self.new_h = Allocator(x.new_empty((slots, w.shape[1]))).new if keep_h else None
-        operands = self._operands(x, w, b, routing, adapter)
+        operands = self._operands(x, w, b, routing, adapter, mx)
         options = interface.Options(o.activation, o.layout, only_if_faster=o.backend is None)
         self.gemm = require(o.backend, operands, lambda backend: backend.grouped_gate_up(operands, options))
 
-    def _operands(self, x: Tensor, w: Tensor, b: Tensor | None, r: Routing, adapter: Adapter) -> grouped.GroupedGateUp:
+    def _operands(
+        self, x: Tensor, w: Tensor, b: Tensor | None, r: Routing, adapter: Adapter, mx: Tensor | None
+    ) -> grouped.GroupedGateUp:
         y, h = self.new_y(x), self.new_h(x) if self.new_h else None
-        where = r.offsets, r.tile_count, r.tiles, r.tokens
-        return grouped.GroupedGateUp(x, w, None, b, None, y, h, None, *where, *contiguous(*adapter))
+        where, (u, factor) = (r.offsets, r.tile_count, r.tiles, r.tokens), contiguous(*adapter)
+        return grouped.GroupedGateUp(x, w, None, b, None, y, h, None, *where, u, factor, None, mx)
 
     def __call__(
-        self, x: Tensor, w: Tensor, b: Tensor | None, routing: Routing, adapter: Adapter = NO_ADAPTER
+        self,
+        x: Tensor,
+        w: Tensor,
+        b: Tensor | None,
+        routing: Routing,
+        adapter: Adapter = NO_ADAPTER,
+        mx: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        self.gemm(operands := self._operands(x, w, b, routing, adapter))
+        self.gemm(operands := self._operands(x, w, b, routing, adapter, mx))
         return operands.y, operands.h_gate
 
 
@@ -112,19 +122,27 @@ class Linear:
     """Each row times its expert's matrix."""
 
     def __init__(
-        self, x: Tensor, w: Tensor, routing: Routing, backend: str | None, adapter: Adapter = NO_ADAPTER
+        self,
+        x: Tensor,
+        w: Tensor,
+        routing: Routing,
+        backend: str | None,
+        adapter: Adapter = NO_ADAPTER,
+        mx: Tensor | None = None,
     ) -> None:
-        self.new_out = Allocator(x.new_empty((len(x), w.shape[1]))).new
-        operands = self._operands(x, w, routing, adapter)
+        self.new_out = Allocator(x.new_empty((len(x), shape_of(w, mx)[1]))).new
+        operands = self._operands(x, w, routing, adapter, mx)
         options = interface.Options(None, None, only_if_faster=backend is None)
         self.gemm = require(backend, operands, lambda backend: backend.grouped_linear(operands, options))
 
-    def _operands(self, x: Tensor, w: Tensor, r: Routing, adapter: Adapter) -> grouped.GroupedLinear:
-        where = r.offsets, r.tile_count, r.tiles
-        return grouped.GroupedLinear(x, w, self.new_out(x), *where, *contiguous(*adapter))
+    def _operands(self, x: Tensor, w: Tensor, r: Routing, adapter: Adapter, mx: Tensor | None) -> grouped.GroupedLinear:
+        u, factor = contiguous(*adapter)
+        return grouped.GroupedLinear(x, w, self.new_out(x), r.offsets, r.tile_count, r.tiles, u, factor, mx)
 
-    def __call__(self, x: Tensor, w: Tensor, routing: Routing, adapter: Adapter = NO_ADAPTER) -> Tensor:
-        self.gemm(operands := self._operands(x, w, routing, adapter))
+    def __call__(
+        self, x: Tensor, w: Tensor, routing: Routing, adapter: Adapter = NO_ADAPTER, mx: Tensor | None = None
+    ) -> Tensor:
+        self.gemm(operands := self._operands(x, w, routing, adapter, mx))
         return operands.out
 
 

@@ -22,6 +22,8 @@ class Operands(NamedTuple):
     w_down: Annotated[Tensor, Axes("experts out width")]
     b: Annotated[Tensor | None, Axes("experts gate")]
     b_down: Annotated[Tensor | None, Axes("experts out")]
+    w_mx: Annotated[Tensor | None, Axes("experts gate blocks")]
+    w_down_mx: Annotated[Tensor | None, Axes("experts out down_blocks")]
     lora_a: Annotated[Tensor | None, Axes("experts rank hidden", DTYPES)]
     lora_b: Annotated[Tensor | None, Axes("experts gate rank", DTYPES)]
     lora_a_down: Annotated[Tensor | None, Axes("experts down_rank width", DTYPES)]
@@ -45,7 +47,7 @@ class LoraExperts(Op[Operands, Options, Tensor]):
         matrices = pack.Matrices(t.lora_a, None, t.lora_b, None, t.lora_a_down, t.lora_b_down)
         f = pack.factors(matrices, pack.Options(o.scales, False, t.x.dtype, o.backend))
         common = elementwise.Options(o.activation, o.layout, o.backend)
-        return layer.two_nodes(layer.Operands(*t[:7]), common, (f.a, f.b), (f.a_down, f.b_down))
+        return layer.two_nodes(layer.Operands(*t[:9]), common, (f.a, f.b), (f.a_down, f.b_down))
 
     @classmethod
     def check(cls, t: Operands, o: Options) -> None:

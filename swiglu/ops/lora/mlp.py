@@ -20,6 +20,7 @@ from swiglu.ops.checks import DTYPES
 from swiglu.ops.down import Down
 from swiglu.ops.gate_up import GateUp
 from swiglu.ops.library import composite
+from swiglu.ops.linear import linear
 from swiglu.ops.lora import pack
 from swiglu.ops.operator import Checked, Op, needs_grad
 from swiglu.ops.skinny import Skinny
@@ -40,6 +41,9 @@ class Operands(NamedTuple):
     lora_b_up: Annotated[Tensor | None, Axes("up up_rank", DTYPES)]
     lora_a_down: Annotated[Tensor | None, Axes("down_rank width", DTYPES)]
     lora_b_down: Annotated[Tensor | None, Axes("out down_rank", DTYPES)]
+    w_mx: Annotated[Tensor | None, Axes("gate blocks")] = None
+    w_up_mx: Annotated[Tensor | None, Axes("up blocks")] = None
+    w_down_mx: Annotated[Tensor | None, Axes("out down_blocks")] = None
 
 
 class Options(NamedTuple):
@@ -81,21 +85,21 @@ def _adapted(t: Operands, o: Options) -> Tensor:
     common, (*first_dropouts, down_dropout) = elementwise.Options(o.activation, o.layout, o.backend), o.dropouts
     matrices = pack.Matrices(t.lora_a, t.lora_a_up, t.lora_b, t.lora_b_up, t.lora_a_down, t.lora_b_down)
     f = pack.factors(matrices, pack.Options(o.scales, o.layout is None, t.x.dtype, o.backend))
-    first_half = gate_up.Operands(t.x, t.w, t.w_up, t.b, t.b_up)
+    adapter: Any = ()
     if f.a is not None and any(first_dropouts):
-        first_half = gate_up.Operands(*first_half[:5], _dropped_u(t, f.a, first_dropouts), None, f.b, f.b_up)
+        adapter = _dropped_u(t, f.a, first_dropouts), None, f.b, f.b_up
     elif f.a is not None:
-        first_half = gate_up.Operands(*first_half[:5], _detached_u(t.x, f.a, o), f.a, f.b, f.b_up)
+        adapter = _detached_u(t.x, f.a, o), f.a, f.b, f.b_up
+    first_half = gate_up.Operands(*t[:5], *adapter, w_mx=t.w_mx, w_up_mx=t.w_up_mx)  # type: ignore[misc]
     if down_dropout or not needs_grad(first_half):
         y = GateUp.apply(first_half, gate_up.Options(*common))
-        if f.a_down is None or f.b_down is None:
-            return gemm.linear(y, t.w_down, t.b_down)
-        u = F.linear(F.dropout(y, down_dropout), f.a_down)
-        return gemm.adapted_linear(y, t.w_down, t.b_down, u, f.b_down)
+        u = None if f.a_down is None else F.linear(F.dropout(y, down_dropout), f.a_down)
+        return linear(y, t.w_down, t.w_down_mx, t.b_down, u, f.b_down, o.backend)
     y, h, *h_up = GateUp.call(first_half, gate_up.Options(*common, keep=gate_up.PASS_ON))
     y = y.detach()
-    adapter: Any = () if f.a_down is None else (_detached_u(y, f.a_down, o), f.a_down, f.b_down)
-    return Down.call(down.Operands(y, h, h_up[0] if h_up else None, t.w_down, t.b_down, *adapter), common)
+    u = None if f.a_down is None else _detached_u(y, f.a_down, o)
+    second_half = down.Operands(y, h, h_up[0] if h_up else None, t.w_down, t.b_down, u, f.a_down, f.b_down, t.w_down_mx)
+    return Down.call(second_half, common)
 
 
 def _detached_u(x: Tensor, factor_a: Tensor, o: Options) -> Tensor:

@@ -3,6 +3,7 @@
 The first kernel has programs for each slot. The second has them for each token, and sums over its slots, so nothing is
 left to combine. With PDL, the second starts on its weights while the first is still running. Each thread multiplies the
 weights that it has loaded, unless they are stored transposed: then the tensor cores are the quicker way to turn them.
+MXFP4 weights go to the tensor cores too, since decoding them leaves no instructions to spare.
 
 Programs that take the same rows of the weights are neighbours, so two tokens that chose one expert share it in L2.
 """
@@ -16,8 +17,10 @@ from torch import Tensor
 from swiglu.kernels.grouped import DecodeExperts
 from swiglu.kernels.interface import Options, Plan, Refusal, takes
 from swiglu.kernels.triton.activation import as_constant, constant, gated
+from swiglu.kernels.triton.gemm import mxfp4
 from swiglu.kernels.triton.launch import TritonLauncher, is_hopper
 from swiglu.kernels.triton.pdl import await_predecessor, has_pdl
+from swiglu.mxfp4 import shape_of
 
 MOST_TOKENS = 16
 MOST_CHOICES = 32
@@ -68,11 +71,13 @@ def swiglu_decode_gate_up(
     w_gate_ptr: tl.tensor,  # This and the bias hold gate and up, packed.
     b_gate_ptr: tl.tensor,
     y_ptr: tl.tensor,
+    w_gate_mx_ptr: tl.tensor,
     TOKENS: tl.tensor,
     x_stride: tl.tensor,  # The last position of each sequence has a stride that changes with the sequences' length.
     SHAPE: tl.constexpr,
     X_COLUMN_STRIDE: tl.constexpr,
     W_STRIDES: tl.constexpr,
+    MX_STRIDES: tl.constexpr,
     B_STRIDES: tl.constexpr,
     LAYOUT: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -92,7 +97,16 @@ def swiglu_decode_gate_up(
             packed, exists = col + j % (BN // 2) + j // (BN // 2) * WIDTH, col + j % (BN // 2) < WIDTH
         w_rows = (w_gate_ptr + expert * W_STRIDES[0] + packed.to(tl.int64) * W_STRIDES[1])[:, None]
         x_row = x_ptr + (slot // CHOICES).to(tl.int64) * x_stride
-        h = gemv(w_rows, exists[:, None], W_STRIDES[2], x_row, True, X_COLUMN_STRIDE, SHAPE[2], BLOCK, False)
+        if w_gate_mx_ptr is None:
+            h = gemv(w_rows, exists[:, None], W_STRIDES[2], x_row, True, X_COLUMN_STRIDE, SHAPE[2], BLOCK, False)
+        else:
+            mx_rows = w_gate_mx_ptr + expert * MX_STRIDES[0] + packed.to(tl.int64) * MX_STRIDES[1]
+            x_rows = x_row + tl.zeros((1, 1, 1), tl.int32)
+            parts = mxfp4.gemv(
+                w_rows[None, :, :], exists[None, :, None], mx_rows[None, :, None], x_rows, True, X_COLUMN_STRIDE,
+                SHAPE[2], BLOCK.k, BLOCK.warps, BLOCK.warps,
+            )  # fmt: skip
+            h = tl.sum(tl.sum(parts, 2), 0)
         if b_gate_ptr is not None:
             h += tl.load(b_gate_ptr + expert * B_STRIDES[0] + packed.to(tl.int64) * B_STRIDES[1], exists)
         if LAYOUT == "interleaved":
@@ -113,9 +127,11 @@ def swiglu_decode_down(
     b_down_ptr: tl.tensor,
     y_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    w_down_mx_ptr: tl.tensor,
     TOKENS: tl.tensor,
     SHAPE: tl.constexpr,
     W_STRIDES: tl.constexpr,
+    MX_STRIDES: tl.constexpr,
     B_STRIDES: tl.constexpr,
     CHOICES: tl.constexpr,
     SLOTS: tl.constexpr,  # This is CHOICES, rounded up to a power of two.
@@ -125,7 +141,8 @@ def swiglu_decode_down(
 ) -> None:
     # Only y comes from the first kernel. That one waits for all earlier kernels before it lets this one start.
     token, cols = (tl.program_id(0) % TOKENS).to(tl.int64), tl.program_id(0) // TOKENS * BN + tl.arange(0, BN)[None, :]
-    j = tl.arange(0, SLOTS)[:, None]
+    SPLITS: tl.constexpr = 1 if w_down_mx_ptr is None else BLOCK.warps // SLOTS  # This many warps share each slot.
+    j = tl.arange(0, SLOTS * SPLITS)[:, None] // SPLITS
     experts = tl.load(index_ptr + token * CHOICES + j, j < CHOICES, other=-1).to(tl.int64)
     present = (experts >= 0) & (experts < SHAPE[0])
     weights = tl.load(weights_ptr + token * CHOICES + j, present, other=0.0).to(tl.float32)
@@ -134,9 +151,18 @@ def swiglu_decode_down(
         biases = tl.load(b_down_ptr + experts * B_STRIDES[0] + cols.to(tl.int64) * B_STRIDES[1], exists, other=0.0)
     w_rows = w_down_ptr + experts * W_STRIDES[0] + cols.to(tl.int64) * W_STRIDES[1]
     y_rows, y_exists = (y_ptr + (token * CHOICES + j) * SHAPE[2])[:, :, None], present[:, :, None]
-    terms = gemv(w_rows[:, :, None], exists[:, :, None], W_STRIDES[2], y_rows, y_exists, 1, SHAPE[2], BLOCK, PDL)
+    if w_down_mx_ptr is None:
+        terms = gemv(w_rows[:, :, None], exists[:, :, None], W_STRIDES[2], y_rows, y_exists, 1, SHAPE[2], BLOCK, PDL)
+    else:
+        mx_rows = w_down_mx_ptr + experts * MX_STRIDES[0] + cols.to(tl.int64) * MX_STRIDES[1]
+        await_predecessor(PDL)
+        parts = mxfp4.gemv(
+            w_rows[:, :, None], exists[:, :, None], mx_rows[:, :, None], y_rows, y_exists, 1,
+            SHAPE[2], BLOCK.k, BLOCK.warps, SPLITS,
+        )  # fmt: skip
+        terms = tl.sum(parts, 2)
     if b_down_ptr is not None:
-        terms += biases
+        terms += biases if SPLITS == 1 else biases.to(tl.float32) * (1 / SPLITS)
     tl.store(out_ptr + token * SHAPE[1] + cols, tl.sum(terms * weights, 0)[None, :], cols < SHAPE[1])
 
 
@@ -152,6 +178,11 @@ class Block(NamedTuple):
     @property
     def mma(self) -> bool:
         return self.stages > 1
+
+
+# These have not been tuned. The second needs a warp for each slot, for the reason that `down_block` gives.
+MXFP4_GATE_UP, MXFP4_DOWN = Block(rows=32, k=128, warps=4, stages=3), Block(rows=16, k=128, warps=8, stages=3)
+MOST_MXFP4_CHOICES = 16
 
 
 def gate_up_block(w: Tensor) -> Block:
@@ -181,21 +212,31 @@ def plan_decode(operands: DecodeExperts, options: Options) -> Plan[DecodeExperts
     x, w, w_down, (tokens, choices) = operands.x, operands.w_gate, operands.w_down, operands.index.shape
     # Each slot reads its expert for itself, and L2 delivers only 1.4 times what memory does. So few may be repeats.
     few_repeats = tokens == 1 or (tokens <= MOST_TOKENS and 2 * tokens * choices <= len(w))
-    if not few_repeats or choices > MOST_CHOICES:
+    mx, down_mx = operands.w_gate_mx, operands.w_down_mx
+    if not few_repeats or choices > (MOST_CHOICES if mx is None else MOST_MXFP4_CHOICES):
         return Refusal("sorting the slots is faster")
+    if refusal := mxfp4.refusal(x, (w, mx), (w_down, down_mx)):
+        return refusal
     slots, pdl = triton.next_power_of_2(choices), has_pdl(x.device)
 
-    def launcher(kernel: Any, gemvs: int, w: Tensor, b: Tensor | None, block: Block, **own: Any) -> TritonLauncher:
-        weights = dict(SHAPE=tuple(w.shape), W_STRIDES=w.stride(), B_STRIDES=None if b is None else b.stride())
+    def launcher(
+        kernel: Any, gemvs: int, w: Tensor, mx: Tensor | None, b: Tensor | None, block: Block, **own: Any
+    ) -> TritonLauncher:
+        weights = dict(SHAPE=shape_of(w, mx), W_STRIDES=w.stride(), B_STRIDES=None if b is None else b.stride())
+        resources = dict(num_warps=block.warps, launch_pdl=pdl)
+        if mx is not None:
+            weights["MX_STRIDES"], resources["num_stages"] = mx.stride(), block.stages
         tile = dict(BN=block.rows, BLOCK=as_constant(block._asdict() | {"mma": block.mma}))
         arguments = dict(TOKENS=tokens, CHOICES=choices, PDL=pdl, **weights, **tile, **own)
         programs = gemvs * triton.cdiv(w.shape[1], block.rows)
-        return TritonLauncher(kernel, programs, operands, None, arguments, num_warps=block.warps, launch_pdl=pdl)
+        return TritonLauncher(kernel, programs, operands, None, arguments, **resources)
 
     first: dict[str, Any] = dict(x_stride=x.stride(0), X_COLUMN_STRIDE=x.stride(1), LAYOUT=options.layout)
     first["ACT"] = constant(options.activation)
-    gate_up = launcher(swiglu_decode_gate_up, tokens * choices, w, operands.b_gate, gate_up_block(w), **first)
-    down = launcher(swiglu_decode_down, tokens, w_down, operands.b_down, down_block(w_down, slots), SLOTS=slots)
+    block = gate_up_block(w) if mx is None else MXFP4_GATE_UP
+    gate_up = launcher(swiglu_decode_gate_up, tokens * choices, w, mx, operands.b_gate, block, **first)
+    block = down_block(w_down, slots) if mx is None else MXFP4_DOWN._replace(warps=max(MXFP4_DOWN.warps, slots))
+    down = launcher(swiglu_decode_down, tokens, w_down, down_mx, operands.b_down, block, SLOTS=slots)
 
     def launch(operands: DecodeExperts) -> None:
         gate_up(operands)

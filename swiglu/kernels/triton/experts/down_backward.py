@@ -11,14 +11,15 @@ from swiglu.kernels import grouped
 from swiglu.kernels.grouped import GroupedDownBackward, most_tiles
 from swiglu.kernels.interface import Options, Plan, Refusal, rank_of, takes
 from swiglu.kernels.triton.activation import constant
-from swiglu.kernels.triton.experts.planning import plan_gemm
-from swiglu.kernels.triton.gemm import tiles
+from swiglu.kernels.triton.gemm import mxfp4, tiles
 from swiglu.kernels.triton.gemm.down_backward import backward_epilogue
 from swiglu.kernels.triton.gemm.epilogue import halves
 from swiglu.kernels.triton.gemm.mainloop import accumulate, adapter_tile
+from swiglu.kernels.triton.gemm.planning import plan_gemm
 from swiglu.kernels.triton.gemm.scheduler import grouped_tile, is_surplus
 from swiglu.kernels.triton.launch import operand_names
 from swiglu.kernels.triton.pdl import await_predecessor
+from swiglu.mxfp4 import shape_of
 
 PARTIAL_COLUMNS = tl.constexpr(grouped.PARTIAL_COLUMNS)
 
@@ -40,10 +41,12 @@ def swiglu_grouped_down_backward(
     tokens_ptr: tl.tensor,
     u_ptr: tl.tensor,
     factor_ptr: tl.tensor,
+    w_down_mx_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     d_out_strides: tl.tuple,
     w_strides: tl.tuple,
+    mx_strides: tl.tuple,
     RANK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -61,7 +64,12 @@ def swiglu_grouped_down_backward(
         return
     expert, first_row, col, end, parts = grouped_tile(tiles_ptr, N, BM, BN)
     cols = col + tl.arange(0, BN)
-    w_rows = w_down_ptr + expert * w_strides[0] + cols.to(tl.int64) * w_strides[2]
+    w_down_ptr += expert * w_strides[0]
+    if w_down_mx_ptr is None:
+        w_rows, w_mask, mx = w_down_ptr + cols.to(tl.int64) * w_strides[2], cols < N, None
+    else:
+        w_down_mx_ptr += expert * mx_strides[0]
+        w_rows, w_mask, mx = mxfp4.locate(w_down_ptr, w_strides[2], w_down_mx_ptr, mx_strides[1:], col, N, BN, True)
     for part in range(parts):
         row = first_row + part * BM
         rows = row + tl.arange(0, BM)
@@ -72,8 +80,8 @@ def swiglu_grouped_down_backward(
         if RANK > 0:
             adapter = adapter_tile(u_ptr, rows, end, factor_ptr + expert * RANK * N + cols, cols < N, N, RANK)
         acc = accumulate(
-            d_rows, live, d_out_strides[1], w_rows, cols < N, w_strides[1],
-            K, BK, DECODE, PRECISION, TRANSPOSED, adapter, RANK,
+            d_rows, live, d_out_strides[1], w_rows, w_mask, w_strides[1],
+            K, BK, DECODE, PRECISION, TRANSPOSED, adapter, RANK, mx,
         )  # fmt: skip
         blocks = (acc,) if BN == PARTIAL_COLUMNS else halves(acc)
         for i in tl.static_range(BN // PARTIAL_COLUMNS):
@@ -90,8 +98,12 @@ def swiglu_grouped_down_backward(
 
 @takes(*operand_names(swiglu_grouped_down_backward), "offsets")
 def plan_grouped_down_backward(operands: GroupedDownBackward, options: Options) -> Plan[GroupedDownBackward]:
-    d_out, rows, (experts, k, n) = operands.d_out, len(operands.gate), operands.w_down.shape
+    d_out, mx, rows = operands.d_out, operands.w_down_mx, len(operands.gate)
+    if refusal := mxfp4.refusal(d_out, (operands.w_down, mx)):
+        return refusal
+    experts, k, n = shape_of(operands.w_down, mx)
     tile = tiles.grouped(rows, experts, n, d_out.element_size(), wide=False)  # The epilogue needs the registers.
+    tile = tile if mx is None else tiles.grouped_mxfp4(rows, experts, transposed=True)
     if 2 * n * tile.m >= 2**30:
         return Refusal("the width is too large for 32-bit offsets within a tile")
     arguments = dict(
@@ -99,8 +111,9 @@ def plan_grouped_down_backward(operands: GroupedDownBackward, options: Options) 
         K=k,
         d_out_strides=d_out.stride(),
         w_strides=operands.w_down.stride(),
+        mx_strides=None if mx is None else mx.mT.stride(),
         RANK=rank_of(operands),
-        TRANSPOSED=operands.w_down.stride(1) != 1,
+        TRANSPOSED=mx is not None or operands.w_down.stride(1) != 1,
         PAIRED=options.layout == "interleaved",
         ACT=constant(options.activation),
     )

@@ -9,10 +9,10 @@ import triton.language as tl
 from swiglu.kernels.grouped import GroupedGateUp, most_tiles
 from swiglu.kernels.interface import Options, Plan, rank_of, takes
 from swiglu.kernels.triton.activation import constant, gated
-from swiglu.kernels.triton.experts.planning import plan_gemm
-from swiglu.kernels.triton.gemm import tiles
+from swiglu.kernels.triton.gemm import mxfp4, tiles
 from swiglu.kernels.triton.gemm.epilogue import add_bias, alternate, halves, save_pre_activations, store
 from swiglu.kernels.triton.gemm.mainloop import accumulate, adapter_tile
+from swiglu.kernels.triton.gemm.planning import plan_gemm
 from swiglu.kernels.triton.gemm.scheduler import grouped_tile, is_surplus
 from swiglu.kernels.triton.launch import is_hopper, operand_names
 from swiglu.kernels.triton.pdl import await_predecessor
@@ -33,16 +33,19 @@ def swiglu_grouped_gate_up(
     tokens_ptr: tl.tensor,
     u_ptr: tl.tensor,
     factor_gate_ptr: tl.tensor,
+    w_gate_mx_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     x_strides: tl.tuple,
     w_strides: tl.tuple,  # These are the packed weights' strides.
+    mx_strides: tl.tuple,
     b_strides: tl.tuple,  # These are the strides of the gate's view, and of the up's.
     up_distance: tl.tensor,  # In stacked weights, a row of Wu comes this many rows after its row of Wg: N or −N.
     RANK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    SPLITS: tl.constexpr,
     DECODE: tl.constexpr,
     PAIRED: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -61,6 +64,9 @@ def swiglu_grouped_gate_up(
     else:
         cols, w_mask = col + j % BN + j // BN * up_distance, col + j % BN < N
     w_rows = w_gate_ptr + expert * w_strides[0] + cols.to(tl.int64) * w_strides[1]
+    mx = None
+    if w_gate_mx_ptr is not None:
+        mx = w_gate_mx_ptr + expert * mx_strides[0] + cols.to(tl.int64) * mx_strides[1], w_mask, 1
     for part in range(parts):
         row = first_row + part * BM
         rows = row + tl.arange(0, BM)
@@ -72,7 +78,7 @@ def swiglu_grouped_gate_up(
             )
         acc = accumulate(
             x_rows, rows < end, x_strides[1], w_rows, w_mask, w_strides[2],
-            K, BK, DECODE, PRECISION, TRANSPOSED, adapter, RANK,
+            K, BK, DECODE, PRECISION, TRANSPOSED, adapter, RANK, mx, SPLITS,
         )  # fmt: skip
         gate, up = alternate(acc) if PAIRED else halves(acc)
         if b_gate_ptr is not None:
@@ -84,15 +90,19 @@ def swiglu_grouped_gate_up(
 
 @takes(*operand_names(swiglu_grouped_gate_up), "offsets")
 def plan_grouped_gate_up(operands: GroupedGateUp, options: Options) -> Plan[GroupedGateUp]:
-    x, (rows, n), (experts, _, k) = operands.x, operands.y.shape, operands.w_gate.shape
+    x, mx, (rows, n), experts = operands.x, operands.w_gate_mx, operands.y.shape, len(operands.w_gate)
+    if refusal := mxfp4.refusal(x, (operands.w_gate, mx)):
+        return refusal
     wide = is_hopper(x.device) and operands.b_gate is None  # The wide tile has no registers left for a bias.
     tile = tiles.grouped(rows, experts, 2 * n, x.element_size(), wide)
+    tile = tile if mx is None else tiles.grouped_mxfp4(rows, experts, transposed=False)
     b_gate, paired = unpacked(operands, options.layout).b_gate, options.layout == "interleaved"
     arguments = dict(
         N=n,
-        K=k,
+        K=x.shape[1],
         x_strides=x.stride(),
         w_strides=operands.w_gate.stride(),
+        mx_strides=None if mx is None else mx.stride(),
         b_strides=None if b_gate is None else b_gate.stride(),
         up_distance=-n if options.layout == "up_gate" else n,
         RANK=rank_of(operands),

@@ -8,9 +8,9 @@ import triton.language as tl
 
 from swiglu.kernels.grouped import GroupedWgrad
 from swiglu.kernels.interface import Plan, takes
-from swiglu.kernels.triton.experts.planning import plan_gemm
 from swiglu.kernels.triton.gemm import tiles
 from swiglu.kernels.triton.gemm.epilogue import store
+from swiglu.kernels.triton.gemm.planning import plan_gemm
 from swiglu.kernels.triton.gemm.scheduler import tile_coordinate
 from swiglu.kernels.triton.launch import is_hopper, operand_names
 from swiglu.kernels.triton.pdl import await_predecessor

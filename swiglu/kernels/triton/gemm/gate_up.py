@@ -16,7 +16,7 @@ from torch import Tensor
 from swiglu.kernels import costs
 from swiglu.kernels.interface import GateUp, Launch, Options, Plan, Refusal, rank_of, takes, tma_can_store
 from swiglu.kernels.triton.activation import constant, gated
-from swiglu.kernels.triton.gemm import tiles
+from swiglu.kernels.triton.gemm import mxfp4, tiles
 from swiglu.kernels.triton.gemm.epilogue import add_bias, columns, save_pre_activations, store
 from swiglu.kernels.triton.gemm.mainloop import adapter_tile, pointer_mainloop, tma_mainloop, uses_tf32
 from swiglu.kernels.triton.gemm.scheduler import tile_coordinate
@@ -57,6 +57,8 @@ def swiglu_gate_up(
     u_ptr: tl.tensor,
     factor_gate_ptr: tl.tensor,
     factor_up_ptr: tl.tensor,
+    w_gate_mx_ptr: tl.tensor,
+    w_up_mx_ptr: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -69,10 +71,12 @@ def swiglu_gate_up(
     x_scale_stride: tl.tensor,
     w_scale_strides: tl.tuple,
     factor_strides: tl.tuple,
+    mx_strides: tl.tuple,
     RANK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    SPLITS: tl.constexpr,
     LOADER: tl.constexpr,
     UP_FIRST: tl.constexpr,
     W_ALIGNMENT: tl.constexpr,
@@ -120,6 +124,7 @@ def swiglu_gate_up(
             gate, up = pointer_mainloop(
                 x, w_gate, w_up, x_strides, w_gate_strides, w_up_strides, row, col, M, N, K,
                 BM, BN, BK, W_ALIGNMENT, LOADER == "decode", PRECISION, adapter, RANK,
+                w_gate_mx_ptr, w_up_mx_ptr, mx_strides, SPLITS,
             )  # fmt: skip
 
         # The epilogue's steps are scale, bias, save the pre-activations, activate, quantise and amax.
@@ -154,6 +159,10 @@ def plan_gate_up(operands: GateUp, options: Options) -> Plan[GateUp]:
         return Refusal("its kernel takes sizes from 1 to 2³⁰")
     if w_gate.stride(1) != w_up.stride(1):
         return Refusal("its kernel needs both weights to have one stride along K")
+    if operands.w_gate_mx is not None:
+        chosen = tiles.dense_mxfp4(problem.m, 2 * len(w_gate), False, problem.sm_count)
+        refusal = mxfp4.refusal(x, (operands.w_gate, operands.w_gate_mx), (w_up, operands.w_up_mx))
+        return refusal or launcher(operands, options, chosen, up_first=False, tf32=False)
     aligned = w_gate.stride() == w_up.stride() and all(map(addressable, (x, w_gate, w_up)))
     # A TMA store cannot stop at a row count that only the device knows.
     tma = is_hopper(x.device) and aligned and tma_can_store(operands, options) and operands.n_tokens is None
@@ -193,7 +202,8 @@ class Variants:
 
 def launcher(operands: GateUp, options: Options, tile: Tile, up_first: bool, tf32: bool) -> Launch[GateUp]:
     t, problem = unpacked(operands, options.layout), costs.gate_up_problem(operands)
-    tma, pdl = tile.loader == "tma", t.x_scale is not None and has_pdl(t.x.device)
+    is_quantised = t.x_scale is not None or t.w_gate_mx is not None
+    tma, pdl = tile.loader == "tma", is_quantised and has_pdl(t.x.device)
     arguments = dict(
         _descriptors(t, tile, up_first, options.layout) if tma else _strides(t),
         M=problem.m,
@@ -203,10 +213,12 @@ def launcher(operands: GateUp, options: Options, tile: Tile, up_first: bool, tf3
         x_scale_stride=None if t.x_scale is None else int(t.x_scale.numel() > 1),
         w_scale_strides=(_stride(t.w_gate_scale), _stride(t.w_up_scale)),
         factor_strides=None if t.factor_gate is None else t.factor_gate.stride(),
+        mx_strides=None if t.w_gate_mx is None else (_stride(t.w_gate_mx), _stride(t.w_up_mx)),
         RANK=rank_of(t),
         BM=tile.m,
         BN=tile.n // 2,
         BK=tile.k,
+        SPLITS=tile.splits,
         LOADER=tile.loader,
         PRECISION="tf32" if tf32 else "ieee",
         PDL=pdl,

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from swiglu.kernels.triton.gemm import mxfp4
 from swiglu.kernels.triton.gemm.epilogue import alternate, halves
 
 
@@ -65,6 +66,10 @@ def pointer_mainloop(
     PRECISION: tl.constexpr,
     adapter: tl.tuple,
     RANK: tl.constexpr,
+    mx_gate_ptr: tl.tensor,  # These are the scales of MXFP4 weights, or None.
+    mx_up_ptr: tl.tensor,
+    mx_strides: tl.tuple,  # These lead from row to row in each.
+    SPLITS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The same for any NVIDIA GPU, any strides and any alignment.
 
@@ -76,21 +81,13 @@ def pointer_mainloop(
     x_rows = x_ptr + rows.to(tl.int64) * x_strides[0]
     w_rows = tl.where(is_up, w_up_ptr + cols * w_up_strides[0], w_gate_ptr + cols * w_gate_strides[0])
     w_rows = tl.multiple_of(w_rows, W_ALIGNMENT)  # Triton 3.8 forgets this in the choice between two pointers.
+    mx = None
+    if mx_gate_ptr is not None:
+        mx = tl.where(is_up, mx_up_ptr + cols * mx_strides[1], mx_gate_ptr + cols * mx_strides[0]), cols < N, 1
     acc = accumulate(
-        x_rows,
-        rows < M,
-        x_strides[1],
-        w_rows,
-        cols < N,
-        w_gate_strides[1],
-        K,
-        BK,
-        DECODE,
-        PRECISION,
-        False,
-        adapter,
-        RANK,
-    )
+        x_rows, rows < M, x_strides[1], w_rows, cols < N, w_gate_strides[1],
+        K, BK, DECODE, PRECISION, False, adapter, RANK, mx, SPLITS,
+    )  # fmt: skip
     return alternate(acc)
 
 
@@ -109,6 +106,8 @@ def accumulate(
     TRANSPOSED: tl.constexpr = False,  # The weights are not contiguous along K.
     adapter: tl.tuple = None,
     RANK: tl.constexpr = 0,
+    mx: tl.tuple = None,  # Given this, the weights are MXFP4, as `mxfp4.py` describes.
+    SPLITS: tl.constexpr = 1,  # This many warps divide K. It needs DECODE, and MXFP4 that is packed along K.
 ) -> tl.tensor:
     """A tile of x·Wᵀ. A row that is masked out is not read.
 
@@ -117,22 +116,36 @@ def accumulate(
     """
     PROMOTE_EVERY: tl.constexpr = BK if x_rows.dtype.element_ty.primitive_bitwidth == 8 else None
     ROWS: tl.constexpr = x_rows.shape[0]
-    COLUMNS: tl.constexpr = w_rows.shape[0]
+    COLUMNS: tl.constexpr = w_rows.shape[0] * (2 if TRANSPOSED and mx is not None else 1)
     ks = tl.arange(0, BK)
     acc = tl.zeros((COLUMNS, ROWS) if DECODE else (ROWS, COLUMNS), tl.float32)
     acc = adapter_steps(acc, adapter, RANK, DECODE, PRECISION)
-    for start in range(0, K, BK):
-        k = (start + ks)[None, :]
-        x = tl.load(x_rows[:, None] + k.to(tl.int64) * x_stride, x_mask[:, None] & (k < K), other=0.0)
-        if TRANSPOSED and not DECODE:  # Before Hopper, Triton pipelines this load only if the two `.T` cancel.
-            k = (start + ks)[:, None]
-            w = tl.load(w_rows[None, :] + k.to(tl.int64) * w_stride, w_mask[None, :] & (k < K), other=0.0).T
-        else:
-            w = tl.load(w_rows[:, None] + k.to(tl.int64) * w_stride, w_mask[:, None] & (k < K), other=0.0)
-        if DECODE:
-            acc = tl.dot(w, x.T, acc, input_precision=PRECISION, max_num_imprecise_acc=PROMOTE_EVERY)
-        else:
-            acc = tl.dot(x, w.T, acc, input_precision=PRECISION, max_num_imprecise_acc=PROMOTE_EVERY)
+    if SPLITS > 1:
+        parts = mxfp4.gemv(
+            w_rows[None, :, None], w_mask[None, :, None], mx[0][None, :, None],
+            x_rows[None, :, None], x_mask[None, :, None], x_stride, K, BK, SPLITS, SPLITS,
+        )  # fmt: skip
+        acc += tl.sum(parts, 0)
+    else:
+        if mx is not None:
+            scales = mxfp4.load_step(mx, 0, K, BK, 1, TRANSPOSED)
+        for start in range(0, K, BK):
+            k = (start + ks)[None, :]
+            x = tl.load(x_rows[:, None] + k.to(tl.int64) * x_stride, x_mask[:, None] & (k < K), other=0.0)
+            if mx is not None:
+                next_scales = mxfp4.load_step(mx, start + BK, K, BK, 1, TRANSPOSED)
+                codes = mxfp4.load_step((w_rows, w_mask, w_stride), start, K, BK, mxfp4.BLOCK_BYTES, TRANSPOSED)
+                w, scales = mxfp4.decode(codes, scales), next_scales
+                w = w.T if TRANSPOSED else w
+            elif TRANSPOSED and not DECODE:  # Before Hopper, Triton pipelines this load only if the two `.T` cancel.
+                k = (start + ks)[:, None]
+                w = tl.load(w_rows[None, :] + k.to(tl.int64) * w_stride, w_mask[None, :] & (k < K), other=0.0).T
+            else:
+                w = tl.load(w_rows[:, None] + k.to(tl.int64) * w_stride, w_mask[:, None] & (k < K), other=0.0)
+            if DECODE:
+                acc = tl.dot(w, x.T, acc, input_precision=PRECISION, max_num_imprecise_acc=PROMOTE_EVERY)
+            else:
+                acc = tl.dot(x, w.T, acc, input_precision=PRECISION, max_num_imprecise_acc=PROMOTE_EVERY)
     if DECODE:
         acc = acc.T
     return acc

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+from triton import cdiv
+
 from swiglu.kernels import costs
 from swiglu.kernels.costs import Problem, Unfused
+from swiglu.mxfp4 import BLOCK
 
 
 class Tile(NamedTuple):
@@ -13,6 +16,7 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
+    splits: int = 1  # If this is more, it is the number of warps, and each takes steps of its own along K.
 
     @property
     def name(self) -> str:
@@ -43,6 +47,22 @@ GATE_UP_FP8 = (Tile("tma", 128, 128, 256, 8, 3), Tile("tma", 128, 128, 128, 8, 6
 DOWN_BACKWARD = (Tile("tma", 128, 256, 64, 8, 4),)
 GROUPED_ON_HOPPER = Tile("pointers", 128, 256, 64, 8, 4)
 
+# The tiles for MXFP4 have not been tuned. With a few tokens, the decoded weights stay in registers.
+MXFP4_GEMV = (
+    Tile("decode", 8, 32, 128, 2, 3, splits=2),
+    Tile("decode", 8, 32, 128, 8, 3, splits=8),
+    Tile("decode", 16, 32, 128, 2, 3, splits=2),
+    Tile("decode", 16, 32, 64, 8, 4, splits=8),
+)
+# With more, or for Wᵀ, they pass through shared memory. Each thread then decodes whole blocks, whereas wgmma's layout
+# in registers would have it fetch single bytes. The largest tile comes first.
+MXFP4 = (
+    POINTERS,
+    Tile("pointers", 64, 128, 64, 8, 3),
+    Tile("pointers", 64, 64, 128, 4, 3),
+    Tile("pointers", 64, 32, 128, 4, 4),
+)
+
 
 def gate_up(problem: Problem, itemsize: int, tma: bool, rival: Unfused | None) -> Tile | None:
     """The fastest tile for the gate-up GEMM, or None if `rival` is given and is faster."""
@@ -61,6 +81,27 @@ def grouped(rows: int, experts: int, columns: int, itemsize: int, wide: bool) ->
     if itemsize == 2 and (short := [tile for tile in DECODE if 2 * rows <= tile.m * experts]):
         return short[0]
     return grouped_tall(columns, itemsize, wide)
+
+
+def mxfp4(tokens: float, transposed: bool) -> list[Tile]:
+    """The tiles that suit a GEMM of so many tokens and an MXFP4 weight. Each gives the GPU more warps than the last."""
+    if not transposed and (short := [tile for tile in MXFP4_GEMV if tokens <= tile.m]):
+        return [tile for tile in short if tile.m == short[0].m]
+    # Triton 3.6 fails to compile a tile of Wᵀ that is only one block wide.
+    return [tile for tile in MXFP4 if (tile.m <= 64 or tokens > 64) and not (transposed and tile.n == BLOCK)]
+
+
+def dense_mxfp4(tokens: int, columns: int, transposed: bool, sm_count: int) -> Tile:
+    """The first tile that gives nearly every SM a program, or eight warps of a GEMV. Failing that, it is the last."""
+    for tile in mxfp4(tokens, transposed):
+        if cdiv(tokens, tile.m) * cdiv(columns, tile.n) >= 0.9 * sm_count * (8 // tile.warps if tile.splits > 1 else 1):
+            break
+    return tile
+
+
+def grouped_mxfp4(rows: int, experts: int, transposed: bool) -> Tile:
+    """As in `grouped`, the tile is to hold twice the average group."""
+    return mxfp4(2 * rows / experts, transposed)[0]
 
 
 def grouped_tall(columns: int, itemsize: int, wide: bool) -> Tile:

@@ -15,9 +15,9 @@ from swiglu.kernels.interface import Plan, Refusal, takes
 from swiglu.kernels.launcher import sm_count
 from swiglu.kernels.lora import Skinny
 from swiglu.kernels.triton.activation import as_constant
-from swiglu.kernels.triton.experts.planning import plan_gemm
 from swiglu.kernels.triton.gemm.epilogue import store
 from swiglu.kernels.triton.gemm.mainloop import accumulate
+from swiglu.kernels.triton.gemm.planning import plan_gemm
 from swiglu.kernels.triton.gemm.tiles import Tile
 from swiglu.kernels.triton.pdl import await_predecessor
 

@@ -1,4 +1,4 @@
-"""What the planners of the grouped GEMMs share."""
+"""What the planners of the grouped GEMMs and of the plain dense one share."""
 
 from typing import Any
 
@@ -20,7 +20,8 @@ def plan_gemm(
     if programs >= 2**31 or max(max(operand.shape) for operand in operands if operand is not None) >= 2**30:
         return Refusal("its kernel takes sizes below 2³⁰, and fewer than 2³¹ tiles")
     dtype, pdl = operands[0].dtype, has_pdl(operands[0].device)
-    arguments = dict(BM=tile.m, BN=tile.n, BK=tile.k, DECODE=tile.loader == "decode", PDL=pdl) | arguments
+    sizes = dict(BM=tile.m, BN=tile.n, BK=tile.k, SPLITS=tile.splits)
+    arguments = dict(sizes, DECODE=tile.loader == "decode", PDL=pdl) | arguments
 
     def launcher(precision: str) -> TritonLauncher:
         constants = arguments | {"PRECISION": precision}
