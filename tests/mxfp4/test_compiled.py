@@ -89,8 +89,8 @@ def test_a_few_tokens_meet_weights_that_stay_in_registers(compiled, case):
     "case",
     [
         ("H100", "experts", 512, "grouped_gate_up"),
-        ("H100", "experts", 128, "grouped_down_backward"),
-        ("A100", "experts", 512, "grouped_dgrad"),
+        ("A100", "experts", 512, "grouped_down_backward"),
+        ("H100", "experts", 128, "grouped_dgrad"),
         ("A100", "dense", 128, "gate_up"),
         ("H100", "dense", 64, "linear"),
         ("H100", "dense", 64, "dgrad"),

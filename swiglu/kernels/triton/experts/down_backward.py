@@ -17,7 +17,7 @@ from swiglu.kernels.triton.gemm.epilogue import halves
 from swiglu.kernels.triton.gemm.mainloop import accumulate, adapter_tile
 from swiglu.kernels.triton.gemm.planning import plan_gemm
 from swiglu.kernels.triton.gemm.scheduler import grouped_tile, is_surplus
-from swiglu.kernels.triton.launch import operand_names
+from swiglu.kernels.triton.launch import is_hopper, operand_names
 from swiglu.kernels.triton.pdl import await_predecessor
 from swiglu.mxfp4 import shape_of
 
@@ -103,7 +103,8 @@ def plan_grouped_down_backward(operands: GroupedDownBackward, options: Options) 
         return refusal
     experts, k, n = shape_of(operands.w_down, mx)
     tile = tiles.grouped(rows, experts, n, d_out.element_size(), wide=False)  # The epilogue needs the registers.
-    tile = tile if mx is None else tiles.grouped_mxfp4(rows, experts, transposed=True)
+    if mx is not None:  # Before Hopper, the main loop holds its operands in registers, so the tall tile would spill.
+        tile = tiles.grouped_mxfp4(rows, experts, transposed=True) if is_hopper(d_out.device) else tiles.MXFP4_SHORT
     if 2 * n * tile.m >= 2**30:
         return Refusal("the width is too large for 32-bit offsets within a tile")
     arguments = dict(

@@ -56,12 +56,8 @@ MXFP4_GEMV = (
 )
 # With more, or for Wᵀ, they pass through shared memory. Each thread then decodes whole blocks, whereas wgmma's layout
 # in registers would have it fetch single bytes. The largest tile comes first.
-MXFP4 = (
-    POINTERS,
-    Tile("pointers", 64, 128, 64, 8, 3),
-    Tile("pointers", 64, 64, 128, 4, 3),
-    Tile("pointers", 64, 32, 128, 4, 4),
-)
+MXFP4_SHORT = Tile("pointers", 64, 128, 64, 8, 3)
+MXFP4 = (POINTERS, MXFP4_SHORT, Tile("pointers", 64, 64, 128, 4, 3), Tile("pointers", 64, 32, 128, 4, 4))
 
 
 def gate_up(problem: Problem, itemsize: int, tma: bool, rival: Unfused | None) -> Tile | None:
