@@ -6,6 +6,7 @@ from swiglu.functional import experts, gate_up, gate_up_packed, mlp, mlp_packed,
 from swiglu.lora import LoRA
 from swiglu.mxfp4 import MXFP4
 from swiglu.patching import patch, unpatch
+from swiglu.patching.loading import mxfp4_config
 
 __version__ = "0.3.0.dev0"
 
@@ -19,6 +20,7 @@ __all__ = [
     "gate_up_packed",
     "mlp",
     "mlp_packed",
+    "mxfp4_config",
     "nn",
     "patch",
     "reference",

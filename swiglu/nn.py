@@ -14,7 +14,7 @@ from swiglu.checkpointing import as_in_forward
 from swiglu.functional import gate_up, gate_up_packed, mlp, mlp_packed, swiglu, swiglu_packed
 from swiglu.kernels import backends
 from swiglu.layout import Layout
-from swiglu.modules import linear_parameters
+from swiglu.modules import linear_parameters, plain_linear
 from swiglu.ops.checks import flag
 from swiglu.ops.elementwise import Options
 from swiglu.ops.mlp import Mlp, Operands
@@ -91,7 +91,8 @@ def gated_mlp(
         return route(Recompute, operands.for_training(), options) if recompute else route(Mlp, operands, options)
 
     expand = not torch.compiler.is_compiling() and bitsandbytes.is_worth_expanding(x, gate)
-    found = projections.read_as_in_forward((gate, down) if up is None else (gate, up, down), expand)
+    reader = projections.plain_or_expanded if expand else plain_linear
+    found = projections.read_as_in_forward((gate, down) if up is None else (gate, up, down), reader)
     if len(fusable := [each for each in found if each is not None]) == len(found):
         if (dtype := projections.four_bit_dtype(fusable[0])) is None:
             return _with_adapters(x, fusable, layout, activation, recompute, backend)
@@ -109,6 +110,25 @@ def gated_mlp(
         return down(first_half(x, gate, up, layout, activation, backend))
 
     return _checkpointed_if(recompute, through_modules, x)
+
+
+def gated_mlp_in_mxfp4(
+    x: Tensor,
+    gate: nn.Module,
+    up: nn.Module | None,
+    down: nn.Module,
+    layout: Layout | None,
+    activation: Activation,
+    recompute: bool,
+    backend: str | None,
+) -> Tensor:
+    """`gated_mlp`, fused whole if every projection has an `MXFP4Weight`, with or without an adapter."""
+    layers = (gate, down) if up is None else (gate, up, down)
+    found: list[Any] = projections.read_as_in_forward(layers, projections.mxfp4_linear)
+    if any(each is None for each in found):
+        return gated_mlp(x, gate, up, down, layout, activation, recompute, backend)
+    found = [projections.Projection(weight.operand(), *rest) for weight, *rest in found]
+    return _with_adapters(x, found, layout, activation, recompute, backend)
 
 
 def _checkpointed_if(recompute: bool, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

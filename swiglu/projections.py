@@ -1,6 +1,6 @@
 """An MLP's projection as a kernel sees it: a base layer's weight and bias, and perhaps one of PEFT's adapters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,9 +10,12 @@ from swiglu import bitsandbytes_internals as bitsandbytes
 from swiglu import peft_internals as peft
 from swiglu.checkpointing import as_in_forward
 from swiglu.lora import LoRA
-from swiglu.modules import WeightAndBias, plain_linear
+from swiglu.modules import WeightAndBias, linear_parameters, plain_linear
 from swiglu.torch_internals import is_dtensor, weight_and_bias
-from swiglu.weights import ExpandedWeight
+from swiglu.weights import ExpandedWeight, MXFP4Weight
+
+# It gives the weight and bias of a layer that has no adapter, if a kernel may read them in the place of a call.
+Reader = Callable[[nn.Module], WeightAndBias | None]
 
 
 class Projection(NamedTuple):
@@ -24,22 +27,25 @@ class Projection(NamedTuple):
     lora: LoRA | None = None
 
 
-def base_parameters(layer: nn.Module, expand: bool) -> WeightAndBias | None:
-    """The weight and bias of a layer that has no adapter, if a kernel may read them in the place of a call."""
-    return plain_linear(layer) or (bitsandbytes.four_bit_linear(layer) if expand else None)
+def plain_or_expanded(layer: nn.Module) -> WeightAndBias | None:
+    """A `Reader` that takes bitsandbytes' 4-bit weights too, as `ExpandedWeight`s."""
+    return plain_linear(layer) or bitsandbytes.four_bit_linear(layer)
 
 
-def read(layer: nn.Module, expand: bool = False) -> Projection | str:
-    """What a call of `layer` would compute now, or else why it has to be called, as the rest of a sentence about it.
+def mxfp4_linear(layer: nn.Module) -> WeightAndBias | None:
+    """A `Reader` that takes only an `MXFP4Weight`, since no call mixes those with others."""
+    tensors = linear_parameters(layer)
+    return tensors if tensors and type(tensors[0]) is MXFP4Weight else None
 
-    With `expand`, a 4-bit weight is read too, as an `ExpandedWeight`.
-    """
+
+def read(layer: nn.Module, base_parameters: Reader = plain_linear) -> Projection | str:
+    """What a call of `layer` would compute now, or else why it has to be called, as the rest of a sentence on it."""
     if not peft.is_kind(type(layer), peft.LINEAR):
-        tensors = base_parameters(layer, expand)
+        tensors = base_parameters(layer)
         return Projection(*tensors) if tensors else "is not a plain nn.Linear or PEFT's plain LoRA layer"
     if reason := peft.call_refusal(layer) or peft.layer_refusal(layer, type(layer), peft.LINEAR):
         return reason
-    if (tensors := base_parameters(peft.base_layer(layer), expand)) is None:
+    if (tensors := base_parameters(peft.base_layer(layer))) is None:
         return "has a base layer that is hooked, quantised or not an nn.Linear"
     weight, bias = tensors
     if is_dtensor(weight):
@@ -51,10 +57,10 @@ def read(layer: nn.Module, expand: bool = False) -> Projection | str:
     )
 
 
-def read_together(layers: Sequence[nn.Module], expand: bool) -> list[Projection | str]:
+def read_together(layers: Sequence[nn.Module], reader: Reader) -> list[Projection | str]:
     """`read`, for an MLP's layers. A 4-bit layer casts its input and output, so it is fused only among its like."""
-    found = [read(layer, expand) for layer in layers]
-    if expand and len(set(map(four_bit_dtype, found))) > 1:
+    found = [read(layer, reader) for layer in layers]
+    if reader is plain_or_expanded and len(set(map(four_bit_dtype, found))) > 1:
         reason = "is in 4 bits, beside a projection that is not, is called, or computes in another dtype"
         return [reason if four_bit_dtype(each) else each for each in found]
     return found
@@ -72,9 +78,9 @@ def read_unchecked(layer: nn.Module, adapter: str = peft.NO_ADAPTER) -> Projecti
     return Projection(weight, bias, adapter, peft.adapter(layer, adapter) if adapter else None)
 
 
-def read_as_in_forward(layers: Sequence[nn.Module], expand: bool) -> list[Projection | None]:
+def read_as_in_forward(layers: Sequence[nn.Module], reader: Reader) -> list[Projection | None]:
     """Each layer's projection, or None if it has to be called. A checkpoint's replay gets the forward pass's."""
-    found = [None if isinstance(each, str) else each for each in read_together(layers, expand)]
+    found = [None if isinstance(each, str) else each for each in read_together(layers, reader)]
     now = [None if each is None else each.adapter for each in found]
     if (adapters := as_in_forward(now)) == now:
         return found

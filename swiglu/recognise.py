@@ -87,6 +87,11 @@ def linear(mlp: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
         raise ValueError(
             f"{type(mlp).__name__} has no {name}: expected gate_proj and up_proj, or gate_up_proj, and down_proj"
         )
+    return loaded_linear(layer, name)
+
+
+def loaded_linear(layer: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
+    """`linear`, given the layer itself."""
     if not (tensors := fusable_linear(layer)) or tensors[0].is_meta:
         raise ValueError(f"{name} is not a plain, loaded nn.Linear: merge its adapters and remove its hooks first")
     if is_dtensor(tensors[0]):

@@ -9,8 +9,7 @@ from torch import nn
 from swiglu.kernels import backends
 from swiglu.modules import is_linear_stock
 from swiglu.nn import GatedMLP
-from swiglu.patching import finding, wrappers
-from swiglu.patching import fp8 as fp8_weights
+from swiglu.patching import finding, prequantized, quantizing, wrappers
 from swiglu.patching import transformers_internals as transformers
 from swiglu.patching.base import Patched, Settings, is_wrapped_for_parallelism, log_state, runs_own_forward, stands_for
 from swiglu.patching.experts import PatchedExperts, with_reading
@@ -19,11 +18,14 @@ from swiglu.patching.reading import formula
 from swiglu.patching.reading.experts import read as read_experts
 from swiglu.patching.report import Report, describe_experts, describe_mlp
 from swiglu.patching.transaction import Transaction, all_or_nothing
+from swiglu.weights import FP8Weight, MXFP4Weight
 
 __all__ = ["Report", "patch", "unpatch"]
 
 
-def patch(model: nn.Module, *, recompute: bool = False, fp8: bool = False, backend: str | None = None) -> Report:
+def patch(
+    model: nn.Module, *, recompute: bool = False, fp8: bool = False, mxfp4: bool = False, backend: str | None = None
+) -> Report:
     """Fuse the gated MLPs and routed experts of `model` in place, and report what was patched, what was left and why.
 
     A module is patched only if its code is certain to compute what the kernels do. Parameters and state-dict keys stay
@@ -36,28 +38,34 @@ def patch(model: nn.Module, *, recompute: bool = False, fp8: bool = False, backe
         fp8: For inference: keep the MLPs' weights in FP8 on their device, and their originals in host memory.
             The state dict still holds the originals, and the FP8 weights follow every write to them. Routed experts
             keep their dtype.
+        mxfp4: Keep the weights of MLPs and experts in MXFP4, with their originals as for `fp8`. They are frozen, but
+            gradients pass through them, and LoRA adapters are fused on top.
         backend: As for `swiglu.mlp`.
     """
     _check_model(model)
     backends.check(backend)
-    for option, value in (("recompute", recompute), ("fp8", fp8)):
+    for option, value in (("recompute", recompute), ("fp8", fp8), ("mxfp4", mxfp4)):
         if not isinstance(value, bool):
             raise TypeError(f"{option} must be True or False, but is {value!r}")
     if fp8 and recompute:
         raise ValueError("fp8=True is for inference and recompute=True is for training: choose one")
-    report = all_or_nothing(partial(_patch, model, recompute, fp8, backend))
+    if fp8 and mxfp4:
+        raise ValueError("fp8=True and mxfp4=True are two formats for the same weights: choose one")
+    report = all_or_nothing(partial(_patch, model, recompute, fp8, mxfp4, backend))
     if not report.patched:
         warnings.warn(f"swiglu.patch changed nothing in this {type(model).__name__}. {report}", stacklevel=2)
     return report
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undo `patch`, all or nothing. After `fp8=True`, the original weights return to the device, bit for bit."""
+    """Undo `patch`, all or nothing. The originals of quantised weights return to the device, bit for bit."""
     _check_model(model)
     all_or_nothing(partial(_unpatch, model))
 
 
-def _patch(model: nn.Module, recompute: bool, fp8: bool, backend: str | None, transaction: Transaction) -> Report:
+def _patch(
+    model: nn.Module, recompute: bool, fp8: bool, mxfp4: bool, backend: str | None, transaction: Transaction
+) -> Report:
     report = Report()
     use_kernels = transformers.uses_hub_kernels(model)
     for name, module in list(model.named_modules()):
@@ -74,26 +82,24 @@ def _patch(model: nn.Module, recompute: bool, fp8: bool, backend: str | None, tr
         log_state(module, transaction)
         if isinstance(module, Patched):
             module.uninstall()
+        parent, around = _holders(model, name) if name in report.experts else (None, [])
         try:
-            if name not in report.experts:
-                text = _patch_mlp(module, recompute, backend, use_kernels)
+            if parent is None:
+                _patch_mlp(module, recompute, backend, use_kernels)
             else:
-                text = _patch_experts(module, *_holders(model, name), recompute, backend, use_kernels)
-                text += ", not in FP8, as experts have no FP8 form" if fp8 else ""
+                _patch_experts(module, parent, around, recompute, backend, use_kernels)
         except ValueError as reason:
             report.left[name] = f"{type(module).__name__}; {reason}"
-            fp8_weights.leave(module, transaction)
+            quantizing.leave(module, transaction)
             continue
-        if fp8 and isinstance(module, PatchedMLP):
-            text = f"{text}, {_try_fp8(module, transaction)}"
-        else:
-            fp8_weights.leave(module, transaction)
-        report.patched[name] = f"{type(module).__name__}; {text}"
+        note = _quantize(module, fp8, mxfp4, transaction)
+        text = describe_mlp(module) if parent is None else describe_experts(module, around)
+        report.patched[name] = f"{type(module).__name__}; {text}{note}"
     return report
 
 
 def _unpatch(model: nn.Module, transaction: Transaction) -> None:
-    fp8_weights.leave(model, transaction)
+    quantizing.leave(model, transaction)
     for module in list(model.modules()):
         if isinstance(module, Patched):
             log_state(module, transaction)
@@ -105,7 +111,7 @@ def _check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
 
 
-def _patch_mlp(mlp: Any, recompute: bool, backend: str | None, use_kernels: bool) -> str:
+def _patch_mlp(mlp: Any, recompute: bool, backend: str | None, use_kernels: bool) -> None:
     if isinstance(mlp, GatedMLP):
         raise ValueError("it is fused already, and has options of its own")
     if not runs_own_forward(mlp):
@@ -128,17 +134,25 @@ def _patch_mlp(mlp: Any, recompute: bool, backend: str | None, use_kernels: bool
     )
     _check_stands_for(settings, layer)
     PatchedMLP.install(mlp, settings)
-    return describe_mlp(mlp, settings)
 
 
-def _try_fp8(mlp: PatchedMLP, transaction: Transaction) -> str:
-    assert mlp.swiglu is not None
-    if reason := fp8_weights.refusal(mlp, mlp.swiglu):
-        fp8_weights.leave(mlp, transaction)
-        return f"not in FP8, as {reason}"
-    fp8_weights.enter(mlp, mlp.swiglu, transaction)
-    mlp.swiglu = mlp.swiglu._replace(fp8=True)
-    return "in FP8"
+def _quantize(module: Any, fp8: bool, mxfp4: bool, transaction: Transaction) -> str:
+    """Puts a patched module's weights in the format that is asked for, if it can. Returns the end of its report."""
+    settings, was_loaded = module.swiglu, bool(prequantized.weights_of(module))
+    mxfp4 = mxfp4 or was_loaded  # Weights that were loaded in MXFP4 have no other form to go back to.
+    name = "MXFP4" if mxfp4 else "FP8"
+    if not (fp8 or mxfp4):
+        quantizing.leave(module, transaction)
+        return ""
+    if reason := (quantizing.mxfp4_refusal if mxfp4 else quantizing.fp8_refusal)(module, settings):
+        quantizing.leave(module, transaction)
+        return f", {'expanded at every call' if was_loaded else f'not in {name}'}, as {reason}"
+    if settings.experts:
+        quantizing.enter_experts(module, settings, transaction)
+    else:
+        quantizing.enter_mlp(module, settings, MXFP4Weight if mxfp4 else FP8Weight, transaction)
+    module.swiglu = settings._replace(fp8=not mxfp4, mxfp4=mxfp4)
+    return f", in {name}"
 
 
 def _holders(model: nn.Module, name: str) -> tuple[nn.Module, list[nn.Module]]:
@@ -154,7 +168,7 @@ def _holders(model: nn.Module, name: str) -> tuple[nn.Module, list[nn.Module]]:
 
 def _patch_experts(
     experts: Any, parent: nn.Module, around: list[nn.Module], recompute: bool, backend: str | None, use_kernels: bool
-) -> str:
+) -> None:
     if not (runs_own_forward(experts) or is_wrapped_for_parallelism(experts)):
         raise ValueError("its forward was replaced, as Liger's patch does")
     if transformers.GATING in vars(experts):
@@ -173,7 +187,6 @@ def _patch_experts(
     PatchedExperts.install(experts, settings)
     for wrapper in around:
         wrappers.adopt(wrapper)
-    return describe_experts(experts, settings, reading, around)
 
 
 def _is_from_hub(act_fn: nn.Module | None, use_kernels: bool) -> bool:

@@ -5,14 +5,16 @@ would all compute with the first device's weights.
 """
 
 import functools
+from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from swiglu.activation import Activation
 from swiglu.layout import Layout
 from swiglu.modules import has_own_forward
+from swiglu.patching import prequantized
 from swiglu.patching.accelerate_internals import forward_slot
 from swiglu.patching.reading.experts import Reading
 from swiglu.patching.reading.formula import Extras
@@ -20,6 +22,8 @@ from swiglu.patching.reading.guards import Methods
 from swiglu.patching.transaction import Transaction
 from swiglu.patching.transformers_internals import wrapped_forwards
 from swiglu.torch_internals import is_hooked
+from swiglu.torch_internals.module_tables import replaced_parameters
+from swiglu.weights import QuantizedWeight
 
 
 class Settings(NamedTuple):
@@ -38,6 +42,7 @@ class Settings(NamedTuple):
     projections: tuple[str, str, str] = ("", "", "")
     extras: Extras | None = None
     experts: Reading | None = None
+    mxfp4: bool = False
 
     def projection_names(self) -> list[str]:
         return [name for name in self.projections if name]
@@ -98,6 +103,20 @@ class Patched(nn.Module):
         # pickle finds a class by its name, and this one is made on demand.
         origin = vars(type(self)).get("_origin")
         return (_blank, origin, self.__getstate__()) if origin else super().__reduce_ex__(protocol)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Given a tensor subclass back, torch calls `swap_tensors`, which refuses what torch.compile has seen."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return tensor.data if result is tensor and isinstance(tensor, QuantizedWeight) else result
+
+        # These have no plain form to hand back, so torch does not get to see them.
+        own = prequantized.weights_of(self)
+        for weight in own.values():
+            weight.data = fn(weight.detach())
+        with replaced_parameters(self, own, dict.fromkeys(own)):
+            return super()._apply(convert, recurse)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), self.swiglu and "patched by swiglu")))

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from swiglu.patching import fp8
+from swiglu.patching import quantizing
 from swiglu.patching.base import Settings
 from swiglu.patching.transaction import Transaction
 from swiglu.torch_internals.module_tables import submodules
+from swiglu.weights import FP8Weight
 
 
 def with_projections(settings: Settings) -> Settings:
@@ -30,6 +31,6 @@ def from_flex_mlp(mlp: Any) -> None:
     for name in settings.projection_names():
         getattr(mlp, name).to(device)
     # If a projection had been hooked since the last call, 0.2.0 would have left FP8 too.
-    if not fp8.refusal(mlp, settings):
-        fp8.enter(mlp, settings, Transaction())
+    if not quantizing.fp8_refusal(mlp, settings):
+        quantizing.enter_mlp(mlp, settings, FP8Weight, Transaction())
         mlp.swiglu = settings._replace(fp8=True)

@@ -1,8 +1,8 @@
 """A patched MLP, and the choice of a route at each of its calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from swiglu.checkpointing import as_in_forward
 from swiglu.functional import mlp_fp8
 from swiglu.modules import linear_parameters
-from swiglu.nn import gated_mlp
+from swiglu.nn import gated_mlp, gated_mlp_in_mxfp4
 from swiglu.patching import migration, steps
 from swiglu.patching.base import Patched, Settings, stands_for
 from swiglu.patching.reading import formula, guards
 from swiglu.torch_internals import weight_and_bias
 from swiglu.torch_internals.module_tables import submodules
-from swiglu.weights import FP8Weight, QuantizedWeight
+from swiglu.weights import FP8Weight
 
 # A call runs the class's own `forward`, or `gated_mlp`, which fuses what it can, or `mlp_fp8`. STEPWISE is `gated_mlp`
 # with a dropout or a cast before the down projection.
@@ -32,7 +32,7 @@ def code_of(mlp: nn.Module, act_fn: str) -> guards.Methods:
 class PatchedMLP(Patched):
     """Each call looks at the submodules afresh, since adapters, hooks and sharding may come at any time.
 
-    It holds no weights of its own. The FP8 route needs an `FP8Weight` in every projection at the time of the call.
+    It holds no weights of its own. A quantised route needs its format in every projection at the time of the call.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +56,8 @@ class PatchedMLP(Patched):
         if fp8 and torch.is_grad_enabled():
             self._refuse_training(*inputs)
         if route == FUSED:
-            y = gated_mlp(inputs[0], gate, up, down, layout, settings.activation, settings.recompute, settings.backend)
+            run = gated_mlp_in_mxfp4 if settings.mxfp4 else gated_mlp
+            y = run(inputs[0], gate, up, down, layout, settings.activation, settings.recompute, settings.backend)
         elif route == FP8:
             y = _in_fp8(inputs[0], gate, up, down, settings)
         elif route == STEPWISE and extras is not None:
@@ -80,7 +81,7 @@ class PatchedMLP(Patched):
 
     def _refuse_training(self, *inputs: Any) -> None:
         parameters = list(self.parameters())
-        quantized = any(isinstance(parameter, QuantizedWeight) for parameter in parameters)
+        quantized = any(isinstance(parameter, FP8Weight) for parameter in parameters)
         if quantized and any(isinstance(t, Tensor) and t.requires_grad for t in (*inputs, *parameters)):
             raise RuntimeError(
                 "patch(fp8=True) is for inference: call the model under torch.no_grad(), or patch it without fp8"
@@ -98,14 +99,6 @@ class PatchedMLP(Patched):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         migration.from_flex_mlp(self)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def convert(tensor: Tensor) -> Tensor:
-            # Given a tensor subclass back, torch calls `swap_tensors`, which refuses what torch.compile has seen.
-            result = fn(tensor)
-            return tensor.data if result is tensor and isinstance(tensor, QuantizedWeight) else result
-
-        return super()._apply(convert, recurse)
 
 
 def _are_fp8(layers: tuple[nn.Module, ...]) -> bool:

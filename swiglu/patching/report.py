@@ -3,7 +3,7 @@
 import inspect
 import re
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -13,7 +13,6 @@ from swiglu.activation import Activation
 from swiglu.patching import steps, wrappers
 from swiglu.patching.base import Settings, runs_own_forward
 from swiglu.patching.experts import is_worth_fusing
-from swiglu.patching.reading.experts import Reading
 from swiglu.patching.reading.formula import CAST, Extras
 from swiglu.patching.transformers_internals import WEIGHTS, experts_implementation
 from swiglu.recognise import fusable_linear
@@ -62,8 +61,9 @@ class Report:
         return "\n".join(lines)
 
 
-def describe_mlp(mlp: nn.Module, settings: Settings) -> str:
+def describe_mlp(mlp: Any) -> str:
     """A patched MLP's line in the report."""
+    settings = mlp.swiglu
     notes = _describe_gating(settings)
     if settings.recompute:
         notes.append("recomputed")
@@ -73,8 +73,9 @@ def describe_mlp(mlp: nn.Module, settings: Settings) -> str:
     return ", ".join(notes)
 
 
-def describe_experts(experts: nn.Module, settings: Settings, reading: Reading, around: list[nn.Module]) -> str:
+def describe_experts(experts: Any, around: list[nn.Module]) -> str:
     """A patched layer of experts' line in the report. `around` holds PEFT's wrappers, from the outside in."""
+    settings, reading = experts.swiglu, experts.swiglu.experts
     notes, stacks, reason = _describe_gating(settings), reading.stacks, reading.why_not_whole
     implementation = experts_implementation(experts)
     if stacks and stacks.registry is not None and implementation not in stacks.implementations:
@@ -123,7 +124,8 @@ def _describe_activation(activation: Activation) -> str:
 
 def _describe_fusion(mlp: nn.Module, settings: Settings) -> str:
     layers = {name: getattr(mlp, name) for name in settings.projection_names()}
-    read = dict(zip(layers, projections.read_together(list(layers.values()), expand=True), strict=True))
+    reader = projections.mxfp4_linear if settings.mxfp4 else projections.plain_or_expanded
+    read = dict(zip(layers, projections.read_together(list(layers.values()), reader), strict=True))
     found = {name: each for name, each in read.items() if not fusable_linear(layers[name])}
     reasons = {name: each for name, each in found.items() if isinstance(each, str)}
     adapted = [name for name, each in found.items() if not isinstance(each, str) and each.lora is not None]

@@ -42,7 +42,7 @@ def share_dtype(gate: nn.Module, up: nn.Module | None, down: nn.Module) -> bool:
 
 
 def _dtype(layer: nn.Module) -> torch.dtype | None:
-    found = fusable_linear(layer) or projections.read(layer)
+    found = fusable_linear(layer) or projections.read(layer, fusable_linear)
     return None if isinstance(found, str) else found[0].dtype
 
 

@@ -15,8 +15,8 @@ class Transaction:
     part, or has been undone already.
 
     Attributes:
-        spare: The stores of weights that have left FP8. They keep their buffers while memory allows, so that undoing
-            leaves a captured CUDA graph valid.
+        spare: The stores of weights that have been restored. They keep their buffers while memory allows, so that
+            undoing leaves a captured CUDA graph valid.
     """
 
     def __init__(self) -> None:

@@ -13,9 +13,13 @@ from torch.utils.hooks import RemovableHandle
 from swiglu import peft_internals as peft
 from swiglu.checkpointing import as_in_forward
 from swiglu.modules import is_plain
+from swiglu.patching import quantizing
+from swiglu.patching.accelerate_internals import only_moves_inputs
 from swiglu.patching.base import Patched, original_class
 from swiglu.patching.transformers_internals import WEIGHTS
+from swiglu.torch_internals import has_global_hook, is_hooked
 from swiglu.torch_internals.module_tables import own_tensors, submodules
+from swiglu.weights import MXFP4Weight
 
 _KEYS = dict(zip(WEIGHTS, ("gate_up", "down"), strict=True))  # These are the names that `lora=` has for them.
 
@@ -29,7 +33,10 @@ class PatchedWrapper(Patched):
         can_fuse = not isinstance(adapters, str) and any(adapters) and experts.can_fuse_adapters(args, kwargs)
         names: Any = as_in_forward(adapters if can_fuse else None)
         if names is None:
-            return super().forward(*args, **kwargs)
+            if not (_are_patched_experts(experts) and experts.swiglu.mxfp4 and peft.active_adapters(self)):
+                return super().forward(*args, **kwargs)
+            with quantizing.dequantized(experts, peft.adapted_parameter(self)[:1]):  # PEFT is about to build W + BA.
+                return super().forward(*args, **kwargs)
         transposed = experts.swiglu.experts.stacks.transposed
         lora = {
             _KEYS[peft.adapted_parameter(wrapper)[0]]: peft.experts_adapter(wrapper, name, transposed)
@@ -61,7 +68,7 @@ def active_adapters(wrappers: list[nn.Module], experts: Any) -> list[str] | str:
         return "the experts' weights are parametrized"
     # The outermost wrapper is being called. A kernel would stand in for the calls of all that is inside it.
     for module in (*wrappers[1:], experts):
-        if reason := peft.call_refusal(module):
+        if (reason := peft.call_refusal(module)) and not (module is experts and _is_only_placed(experts)):
             return f"a module inside PEFT's wrapper {reason}"
     names, parameters = [], []
     for wrapper in wrappers:
@@ -78,8 +85,17 @@ def active_adapters(wrappers: list[nn.Module], experts: Any) -> list[str] | str:
     return names
 
 
+def _is_only_placed(experts: Any) -> bool:
+    """Whether these are MXFP4 experts that a `device_map` has wrapped. Calling them would make PEFT expand them.
+
+    The wrapper has nothing to do while the input is on the weights' device, and only then do the kernels run.
+    """
+    is_mxfp4 = isinstance(own_tensors(experts, WEIGHTS)[0], MXFP4Weight)
+    return is_mxfp4 and not (is_hooked(experts) or has_global_hook()) and only_moves_inputs(experts)
+
+
 def _adapter_refusal(wrapper: nn.Module, active: list[str], weight: Tensor, count: int) -> str | None:
-    if not is_plain(weight):
+    if not (is_plain(weight) or isinstance(weight, MXFP4Weight)):
         return "is quantised, or is sharded unless FSDP gathers it before the call"
     if count == 1 or count != weight.shape[0]:
         return "is not adapted as a stack of matrices, one for each expert"

@@ -1,6 +1,7 @@
 """The tables in which an `nn.Module` keeps its submodules and hooks. Each is looked up when it is asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,19 @@ def own_tensors(module: nn.Module, names: tuple[str, ...]) -> list[Any]:
     """These attributes, or None for one that is missing. `module.name` takes a microsecond to find a parameter."""
     parameters = getattr(module, "_parameters", {})
     return [parameters[name] if name in parameters else getattr(module, name, None) for name in names]
+
+
+@contextmanager
+def replaced_parameters(module: nn.Module, own: Mapping[str, Any], others: Mapping[str, Any]) -> Iterator[None]:
+    """A context in which the module has `others` in the place of its `own` parameters, by name.
+
+    The caller supplies those, since by now the table may hold what another thread has put there for its own call.
+    """
+    try:
+        module._parameters.update(others)
+        yield
+    finally:
+        module._parameters.update(own)
 
 
 def owns(module: nn.Module, name: str) -> bool:

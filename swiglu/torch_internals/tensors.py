@@ -1,7 +1,7 @@
 """The private names that a tensor subclass needs. Quantised weights and `patch`'s stand-ins use them.
 
 Each is looked up when it is called, so a rename in torch cannot break `import swiglu`. It can break
-`patch(fp8=True)`, or make `patch` leave modules alone.
+quantised weights, or make `patch` leave modules alone.
 """
 
 from collections.abc import Callable, Sequence

@@ -6,13 +6,26 @@ which is then quantised into the same buffers, so a CUDA graph that has their ad
 and the fused kernels read the buffers.
 
 A format is a subclass of `QuantizedWeight` that names its buffers, and says how to quantise and dequantise.
+`PrequantizedWeight` is one that was never anything but quantised, so it has no original, and refuses to change.
 
 `ExpandedWeight` is apart from all that: it lets the kernels read a frozen weight that another library has quantised.
 """
 
 from swiglu.weights.expanded import ExpandedWeight
 from swiglu.weights.fp8 import FP8Weight
+from swiglu.weights.mxfp4 import MXFP4Weight, TransposedMXFP4Weight
+from swiglu.weights.prequantized import PrequantizedWeight
 from swiglu.weights.quantized import DTYPES, QuantizedWeight
 from swiglu.weights.store import Store, despite_interrupts
 
-__all__ = ["DTYPES", "ExpandedWeight", "FP8Weight", "QuantizedWeight", "Store", "despite_interrupts"]
+__all__ = [
+    "DTYPES",
+    "ExpandedWeight",
+    "FP8Weight",
+    "MXFP4Weight",
+    "PrequantizedWeight",
+    "QuantizedWeight",
+    "Store",
+    "TransposedMXFP4Weight",
+    "despite_interrupts",
+]

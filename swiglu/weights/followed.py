@@ -112,10 +112,10 @@ class WeightView(Followed):
     """
 
     raw: Tensor
-    store: "weakref.ref[Store]"  # The reference is weak so that a state dict does not hold on to device memory.
+    store: "weakref.ref[Store] | None"  # It is weak so that a state dict does not hold on to device memory.
 
     @classmethod
-    def of(cls, original: Tensor, raw: Tensor, store: "weakref.ref[Store]") -> Self:
+    def of(cls, original: Tensor, raw: Tensor, store: "weakref.ref[Store] | None") -> Self:
         view = tensors.subclass_over(cls, raw)
         view.original, view.raw, view.store = original, raw, store
         return view
@@ -124,7 +124,7 @@ class WeightView(Followed):
         self.original.copy_(values)
         if self.raw.data_ptr() != self.original.data_ptr():
             self.raw.copy_(values)
-        if store := self.store():
+        if store := self.store and self.store():
             store.refresh()
 
     def viewed(self, op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,7 @@
 """The FP8 format. Saved files name this class."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -16,8 +18,8 @@ class FP8Weight(QuantizedWeight):
     fp8_data: Tensor
     fp8_scale: Tensor
 
-    @staticmethod
-    def quantize(values: Tensor) -> Buffers:
+    @classmethod
+    def quantize(cls, values: Tensor) -> Buffers:
         return quantize_weight(values)
 
     def operand(self) -> FlexTensor:
@@ -30,3 +32,8 @@ class FP8Weight(QuantizedWeight):
         data, scale = self.operand()
         # Every e4m3 value is exact in 16 bits, and `mul_` computes in float32, so this rounds only once.
         return data[:, : self.shape[1]].to(self.dtype).mul_(scale)
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.is_grad_enabled() and self.requires_grad:
+            raise RuntimeError("a quantised weight is for inference: call the model under torch.no_grad()")
+        return F.linear(x, self.dequantize(), bias)

@@ -29,8 +29,13 @@ class QuantizedWeight(Followed):
     store: Store | None = None
     plain: Tensor | None = None  # The parameter's former self waits here, emptied, with its autograd hooks.
 
-    @staticmethod
-    def quantize(values: Tensor) -> Buffers:
+    @classmethod
+    def can_quantize(cls, values: Tensor) -> bool:
+        ordinary = type(values) in (Tensor, nn.Parameter) or isinstance(values, Followed)
+        return ordinary and values.dtype in DTYPES and values.ndim >= 2 and values.numel() > 0 and not values.is_meta
+
+    @classmethod
+    def quantize(cls, values: Tensor) -> Buffers:
         """The buffers' contents. Each index of the first dimension must be quantised independently of the others."""
         raise NotImplementedError
 
@@ -38,9 +43,13 @@ class QuantizedWeight(Followed):
         """What the buffers stand for, in this tensor's shape and dtype."""
         raise NotImplementedError
 
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`F.linear` for a layer that is called as a module. It reads the buffers, and never host memory."""
+        raise NotImplementedError
+
     def __new__(cls, values: Tensor, requires_grad: bool = True) -> Any:
         """Like `nn.Parameter`, as accelerate expects. Values that cannot be quantised give an ordinary parameter."""
-        if not _can_quantize(values):
+        if not cls.can_quantize(values):
             return nn.Parameter(values, requires_grad)
         return cls._of(cls._new_store(values, values.device), requires_grad, is_parameter=True)
 
@@ -105,7 +114,7 @@ class QuantizedWeight(Followed):
 
         As after `w.data = values` for any tensor, older views keep the older values.
         """
-        if not _can_quantize(values) or values.shape != self.shape:
+        if not self.can_quantize(values) or values.shape != self.shape:
             self._become_plain(copy_to(values.original, device) if isinstance(values, Followed) else values, device)
             return
         store = self._own_store()
@@ -221,18 +230,8 @@ class QuantizedWeight(Followed):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for a layer that is called as a module. It reads the buffers, and never host memory."""
-    if isinstance(weight, QuantizedWeight):
-        if torch.is_grad_enabled() and weight.requires_grad:
-            raise RuntimeError("a quantised weight is for inference: call the model under torch.no_grad()")
-        weight = weight.dequantize()
     with without_torch_function():
-        return F.linear(input, weight, bias)
-
-
-def _can_quantize(values: Tensor) -> bool:
-    ordinary = type(values) in (Tensor, nn.Parameter) or isinstance(values, Followed)
-    return ordinary and values.dtype in DTYPES and values.ndim >= 2 and values.numel() > 0 and not values.is_meta
+        return weight.linear(input, bias) if isinstance(weight, QuantizedWeight) else F.linear(input, weight, bias)
 
 
 def _is_same_memory(a: Tensor, b: Tensor) -> bool:

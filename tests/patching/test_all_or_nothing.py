@@ -23,6 +23,7 @@ STATES = {
     "stock": swiglu.unpatch,
     "fused": partial(swiglu.patch, recompute=True),
     "fp8": partial(swiglu.patch, fp8=True),
+    "mxfp4": partial(swiglu.patch, mxfp4=True),
 }
 
 
@@ -75,6 +76,20 @@ def test_ctrl_c_anywhere(start, goal):
     assert at > 100 and describe(model) != before
     swiglu.unpatch(model)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("start", "goal"), [("stock", "mxfp4"), ("mxfp4", "fp8"), ("fp8", "mxfp4")])
+def test_ctrl_c_on_the_way_into_or_out_of_mxfp4(start, goal):
+    mlp = stock_mlp(PhiLike, intermediate=32)
+    STATES[start](mlp)
+    before, want = describe(mlp), run(mlp)
+    for at in itertools.count():
+        if not interrupted(partial(STATES[goal], mlp), at):
+            break
+        assert describe(mlp) == before and torch.equal(run(mlp), want)
+    assert at > 100 and describe(mlp) != before
+    swiglu.unpatch(mlp)
+    assert all(p.requires_grad for p in mlp.parameters())
 
 
 def out_of_memory(monkeypatch, method, failing_calls):
