@@ -1,7 +1,7 @@
-"""What FP8 costs a real model: `python -m swiglu.bench.perplexity [TEXT_FILE]`.
+"""What quantising costs a real model: `python -m swiglu.bench.perplexity [TEXT_FILE] [--patch] [--model NAME]`.
 
-Prints a model's perplexity as it is, and with every MLP replaced by a `FlexMLP`. It runs on the CPU, in float32, where
-the operands are rounded to FP8 as on a GPU but the GEMMs accumulate in float32.
+Prints a model's perplexity as it is, and with every MLP replaced by a `FlexMLP`, or patched in each format. It runs on
+the CPU, in float32, where the operands are quantised as on a GPU but the GEMMs accumulate in float32.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from swiglu.flex import FlexMLP
+from swiglu.patching import patch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW = 512  # FlexMLP uses a delayed scale only above 256 tokens per call.
@@ -39,6 +40,16 @@ def compare(model: Any, windows: Tensor) -> dict[str, Tensor]:
     return results
 
 
+def compare_patched(model: Any, windows: Tensor) -> dict[str, Tensor]:
+    """`losses` with the model as it is, and patched in each format that some of its layers have."""
+    results = {"original": losses(model, windows, "original")}
+    for name in ("FP8", "MXFP4"):
+        lines = patch(model, fp8=name == "FP8", mxfp4=name == "MXFP4").patched.values()
+        if count := sum(line.endswith(f", in {name}") for line in lines):
+            results[f"{name}, {count} of {len(lines)}"] = losses(model, windows, name)
+    return results
+
+
 def report(results: dict[str, Tensor]) -> str:
     """Each perplexity, and its rise over the first, with the standard error of that rise across windows."""
     (first, before), *others = results.items()
@@ -50,10 +61,14 @@ def report(results: dict[str, Tensor]) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m swiglu.bench.perplexity", description=f"{MODEL} in FP8.")
+    parser = argparse.ArgumentParser(prog="python -m swiglu.bench.perplexity", description="What quantising costs.")
     parser.add_argument("text_file", nargs="?", type=Path, help="UTF-8 (default: Python's own pydoc_data.topics)")
     parser.add_argument("--windows", type=int, default=16, help=f"how many of {WINDOW} tokens to read (default: 16)")
+    parser.add_argument("--patch", action="store_true", help="compare patch(fp8=True) and patch(mxfp4=True)")
+    parser.add_argument("--model", default=MODEL, help=f"with --patch, any causal language model (default: {MODEL})")
     args = parser.parse_args(argv)
+    if args.model != MODEL and not args.patch:
+        parser.error("--model needs --patch")
     if args.windows < 2:
         parser.error("--windows must be at least 2: delayed scaling learns its scale from the first")
     try:
@@ -65,14 +80,14 @@ def main(argv: list[str] | None = None) -> None:
     except ModuleNotFoundError:
         raise SystemExit("This needs transformers, which swiglu does not install: pip install transformers") from None
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     ids = torch.tensor(tokenizer(text, truncation=True, max_length=args.windows * WINDOW)["input_ids"])
     if len(ids) < 2 * WINDOW:
         parser.error(f"the text has {len(ids)} tokens, and this needs at least {2 * WINDOW}")
     windows = ids.unfold(0, WINDOW, WINDOW)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    print(f"Perplexity of {MODEL} on {args.text_file or 'pydoc_data.topics'}, {len(windows)} × {WINDOW} tokens")
-    print(report(compare(model, windows)))
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    print(f"Perplexity of {args.model} on {args.text_file or 'pydoc_data.topics'}, {len(windows)} × {WINDOW} tokens")
+    print(report((compare_patched if args.patch else compare)(model, windows)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from stored.modules import LlamaLike
 
 from swiglu.bench import perplexity
 from swiglu.bench.perplexity import WINDOW
@@ -72,6 +73,13 @@ def test_the_report_gives_the_rise_and_its_standard_error():
 def test_the_default_text(run):
     out = run("--windows", 3)
     assert "pydoc_data.topics, 3 × 512 tokens" in out and len(re.findall(r"[+-]\d\.\d\d% ±", out)) == 2
+
+
+def test_patching_measures_each_format_that_the_model_has(run, monkeypatch):
+    for widths, formats in (((32, 64), ["FP8", "MXFP4"]), ((32, 48), ["FP8"])):
+        monkeypatch.setitem(globals(), "GatedMLP", lambda *_, widths=widths: LlamaLike(*widths))
+        out = run("--patch", "--model", "other", "--windows", 2)
+        assert "of other on" in out and re.findall(r"(\w+), 2 of 2 .* ±", out) == formats
 
 
 def test_a_file_saved_on_windows_gives_the_same_result(run, tmp_path):
