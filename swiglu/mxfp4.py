@@ -53,6 +53,9 @@ class MXFP4(NamedTuple):
 
         A block's scale is the power of two that puts its amax in [3.5, 7), the smallest at which nothing is clipped by
         more than rounding would move it. A block with an inf or a NaN gets the NaN scale.
+
+        Args:
+            w: The weight, [..., out, in], with in a multiple of 32.
         """
         if not isinstance(w, Tensor) or not w.is_floating_point():
             raise TypeError(f"w must be a floating-point tensor, but is {getattr(w, 'dtype', type(w).__name__)}")
@@ -66,7 +69,11 @@ class MXFP4(NamedTuple):
         return MXFP4(blocks, scales)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        """The weight, [..., out, in]. It is exact in bfloat16 and wider, unless a value overflows."""
+        """The weight, [..., out, in]. It is exact in bfloat16 and wider, unless a value overflows.
+
+        Args:
+            dtype: The result's dtype.
+        """
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point dtype, but is {dtype}")
         w, mx = as_operands("w", self)
@@ -95,7 +102,8 @@ def _quantize_into(blocks: Tensor, scales: Tensor, w: Tensor) -> None:
 
 
 def _scale_values(scales: Tensor) -> Tensor:
-    return torch.exp2(scales.float() - BIAS).masked_fill(scales == NAN_SCALE, torch.nan)
+    """A GPU's `exp2` may be an ulp off. bfloat16 holds every scale, so rounding to it gives the exact power of two."""
+    return torch.exp2(scales.float() - BIAS).bfloat16().float().masked_fill(scales == NAN_SCALE, torch.nan)
 
 
 def _byte_values(device: torch.device) -> Tensor:

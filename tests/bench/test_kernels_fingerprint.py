@@ -63,8 +63,8 @@ def test_each_name_that_is_left_out_exists_in_the_package(kernels):
     assert kernels.files()
 
 
-def test_the_kernels_for_experts_count_only_in_the_suites_that_time_experts():
+def test_the_kernels_for_experts_and_adapters_count_only_in_the_suites_that_time_them():
     left_out = {path.stem for path in KERNELS.files() if path not in DENSE_KERNELS.files()}
     assert "grouped" in left_out and "backends" not in left_out
     for suite in SUITES.values():
-        assert (suite.kernels is KERNELS) == any(case.experts for case in suite.cases)
+        assert (suite.kernels is KERNELS) == any(case.experts or case.rank for case in suite.cases)

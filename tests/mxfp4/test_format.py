@@ -44,7 +44,7 @@ def test_a_weight_that_fits_the_format_survives_a_round_trip():
 def test_each_weight_gets_the_nearest_code_at_the_least_scale_that_holds_its_block(dtype):
     w = randn(64, 256, dtype=dtype) * torch.logspace(-3, 3, 64, device=DEVICE, dtype=dtype)[:, None]
     w4 = MXFP4.quantize(w)
-    scales = 2.0 ** (w4.scales.double()[..., None] - 127)
+    scales = (2.0 ** (w4.scales.cpu().double()[..., None] - 127)).to(DEVICE)  # A GPU's power is not exact.
     given, got = (t.view(64, 8, 32) / scales for t in (w.double(), by_table(w4)))
     amax, magnitudes = given.abs().amax(-1), torch.tensor(MAGNITUDES, device=DEVICE)
     assert ((amax >= 3.5) & (amax < 7)).all()
