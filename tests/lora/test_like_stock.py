@@ -51,7 +51,9 @@ def saved(function, t, trained=None):
     with torch.autograd.graph.saved_tensors_hooks(lambda each: found.setdefault(each.data_ptr(), each), lambda t: t):
         function(t)
     names = {name for name, tensor in t.items() if found.pop(tensor.data_ptr(), None) is not None}
-    return sorted(tuple(each.shape) for each in found.values() if each.is_floating_point()), names
+    # Older checkpoints save an empty tensor of their own.
+    floats = [each for each in found.values() if each.is_floating_point() and each.numel()]
+    return sorted(tuple(each.shape) for each in floats), names
 
 
 # Gate's rank and up's are padded to 16 each, and lie one below the other.
