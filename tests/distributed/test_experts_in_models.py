@@ -89,7 +89,7 @@ def test_a_failed_patch_leaves_the_parallel_wrappers_as_they_were():
     model = load(alone, expert_parallel=True)
 
     def patch_then_fail(transaction):
-        swiglu.patching._patch(model, False, False, "torch", transaction)
+        swiglu.patching._patch(model, False, False, False, "torch", transaction)
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -316,7 +316,9 @@ def test_it_compiles_whole_and_notices_changes(monkeypatch):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_compiled_mlp_notices_adapters_that_are_added(recompute):
+def test_a_compiled_mlp_notices_adapters_that_are_added(recompute, monkeypatch):
+    # On a GPU, a compiled checkpoint would otherwise draw its masks from generators of its own, and not stock's.
+    monkeypatch.setattr("torch._functorch.config.graphsafe_rng_functionalization", False)
     torch.compiler.reset()
     mlp = copy.deepcopy(stock := stock_mlp())
     swiglu.patch(mlp, recompute=recompute)
