@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import torch._functorch.config as functorch_config
 from stored.modules import LlamaLike, PhiLike
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -316,9 +317,9 @@ def test_it_compiles_whole_and_notices_changes(monkeypatch):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_compiled_mlp_notices_adapters_that_are_added(recompute, monkeypatch):
-    # On a GPU, a compiled checkpoint would otherwise draw its masks from generators of its own, and not stock's.
-    monkeypatch.setattr("torch._functorch.config.graphsafe_rng_functionalization", False)
+@functorch_config.patch(graphsafe_rng_functionalization=False)
+def test_a_compiled_mlp_notices_adapters_that_are_added(recompute):
+    """On a GPU, that setting would give a compiled checkpoint generators of its own, and so other masks than stock's."""
     torch.compiler.reset()
     mlp = copy.deepcopy(stock := stock_mlp())
     swiglu.patch(mlp, recompute=recompute)
