@@ -40,12 +40,13 @@ def fold() -> None:
 @described
 def block() -> None:
     """A block's 32 weights lie in 16 bytes, each with its even weight in the low half, and share a byte of scale."""
-    axes = cells.canvas(-4, BLOCK + 3, 3.1, 1.35, "Each byte is drawn with its high four bits on the left.")
+    note = "Blue weights are odd, and green ones even. Each byte is drawn with its high four bits on the left."
+    axes = cells.canvas(-4, BLOCK + 3, 3.1, 1.35, note)
     tints = cells.BLUE, cells.GREEN
     for y, name in enumerate(("byte", "weight")):
         cells.text(axes, -0.3, y + 0.5, name, "right")
     cells.strip(axes, 0, 0, [(byte, IDLE) for byte in range(BLOCK_BYTES) for _ in range(2)], merge=True)
-    cells.strip(axes, 0, 1, [(place ^ 1, tints[place // 2 % 2]) for place in range(BLOCK)], size=7)
+    cells.strip(axes, 0, 1, [(place ^ 1, tints[place % 2]) for place in range(BLOCK)], size=7)
     cells.strip(axes, BLOCK + 1, 1, [("e", cells.ORANGE)] * 2, merge=True)
     cells.text(axes, BLOCK / 2, 2.6, "codes", "center")
     cells.text(axes, BLOCK + 2, 2.6, "scales", "center")
