@@ -41,6 +41,7 @@ def _linear_operands(t: Any) -> linear.Operands:
 @register
 class Down(Op[Operands, Options, Tensor]):
     name = "down"
+    leading_operands = 5
 
     def __init__(self, t: Operands, o: Options) -> None:
         self.new_out = Allocator(self.allocate(t, o)).new

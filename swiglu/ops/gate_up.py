@@ -62,6 +62,7 @@ class GateUp(Op[Operands, Options, list[Tensor]]):
     name = "gate_up"
     result = Axes("... width")
     saves_only_inputs = False
+    leading_operands = 5
 
     def __init__(self, t: Operands, o: Options) -> None:
         outputs = self.allocate(t, o)

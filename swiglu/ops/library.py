@@ -23,7 +23,8 @@ OpClass = TypeVar("OpClass", bound=type[Op])
 
 def composite(op: OpClass) -> OpClass:
     """Decorates an op whose `apply` only calls others. It can be routed and checked, and torch never sees it."""
-    op.schema = Schema(*typing.get_args(op.__orig_bases__[0]))  # type: ignore[attr-defined]
+    records = typing.get_args(op.__orig_bases__[0])  # type: ignore[attr-defined]
+    op.schema = Schema(*records, leading=op.leading_operands)
     OPS[op.name] = op
     return op
 
@@ -47,27 +48,30 @@ def register(op: OpClass) -> OpClass:
 
 
 class Kernels:
-    """What torch's dispatcher calls, with an op's flat arguments."""
+    """What torch's dispatcher calls, with an op's arguments in the order of its schema."""
 
     def __init__(self, op: type[Op]) -> None:
         self.op = op
 
+    def records(self, arguments: Sequence[Any]) -> tuple[Any, Any]:
+        return self.op.schema.unflatten(self.op.schema.from_torch(arguments))
+
     def compute(self, *arguments: Any) -> Any:
-        t, o = self.op.schema.unflatten(arguments)
+        t, o = self.records(arguments)
         return (plans.find(self.op, t, o) or self.op(t, o)).run(t)
 
     def compute_afresh(self, *arguments: Any) -> Any:
-        t, o = self.op.schema.unflatten(arguments)
+        t, o = self.records(arguments)
         return self.op(t, o).run(t)
 
     def in_torch(self, *arguments: Any) -> Any:
-        return self.op.in_torch(*self.op.schema.unflatten(arguments))
+        return self.op.in_torch(*self.records(arguments))
 
     def fake(self, *arguments: Any) -> Any:
-        return self.op.allocate(*self.op.schema.unflatten(arguments))
+        return self.op.allocate(*self.records(arguments))
 
     def autograd(self, *arguments: Any) -> Any:
-        op, (t, o) = self.op, self.op.schema.unflatten(arguments)
+        op, (t, o) = self.op, self.records(arguments)
         wants_gradients = needs_grad(t)
         # A compiled graph arrives here on every call. torch.library.register_autograd would dispatch once more.
         if not (wants_gradients or is_watched()) and (plan := plans.find(op, t, o)):
@@ -78,13 +82,15 @@ class Kernels:
             raise NotImplementedError("swiglu's kernels have no jvp; the functions in swiglu.reference do")
         torch_internals.teach_flop_counters(op.torch_op, op.count_flops)
         if wants_gradients:
-            output = op.transformable(*arguments)
+            output = op.transformable(*op.schema.from_torch(arguments))
             return list(output) if isinstance(output, tuple) else output
         with torch_internals.below_autograd():
             return op.torch_op(*arguments)
 
     def vmap(self, info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, int]:
-        dims, fields = [dim if isinstance(dim, int) else None for dim in in_dims], self.op.schema.fields
+        schema, fields = self.op.schema, self.op.schema.fields
+        dims = [dim if isinstance(dim, int) else None for dim in schema.from_torch(in_dims)]
+        arguments = tuple(schema.from_torch(arguments))
         operands = list(zip(fields, arguments, dims, strict=False))
         if self.op.outputs_are_per_token and all(field.per_token or dim is None for field, _, dim in operands):
             # The batch is just one more leading dimension.
@@ -92,9 +98,9 @@ class Kernels:
                 _batch_first(t, dim, info.batch_size) if field.per_token and t is not None else t
                 for field, t, dim in operands
             ]
-            return self.op.torch_op(*batched, *arguments[len(fields) :]), 0
+            return self.op.dispatch(*batched, *arguments[len(fields) :]), 0
         outputs = [
-            self.op.torch_op(*(a if dim is None else a.select(dim, i) for a, dim in zip(arguments, dims, strict=True)))
+            self.op.dispatch(*(a if dim is None else a.select(dim, i) for a, dim in zip(arguments, dims, strict=True)))
             for i in range(info.batch_size)
         ]
         if isinstance(outputs[0], Tensor):
@@ -131,7 +137,7 @@ class AutogradRule:
 
     def around_torch_op(self) -> Any:
         def forward(*arguments: Any) -> Any:
-            return _as_function_output(self.op.torch_op(*arguments))
+            return _as_function_output(self.op.dispatch(*arguments))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             self.save(ctx, *self.op.schema.unflatten(inputs), output)

@@ -38,6 +38,7 @@ class Op(Generic[T, S, R]):
     gradients_are_gemms: ClassVar[bool] = True  # Then it is worth asking autograd which of them it has a use for.
     autocasts: ClassVar[bool] = True  # Autocast applies to it, as it does to `F.linear`.
     outputs_are_per_token: ClassVar[bool] = True  # Then `vmap` over tokens is one call.
+    leading_operands: ClassVar[int | None] = None  # An op that has gained operands had this many: see `Schema`.
 
     # `library.register` sets these.
     schema: ClassVar[Schema]
@@ -120,16 +121,21 @@ class Op(Generic[T, S, R]):
         cls.check(t, o)
         arguments = cls.schema.flatten(t, o)
         if is_dynamo_compiling():
-            return cls.torch_op(*arguments)
+            return cls.dispatch(*arguments)
         if torch_internals.is_exporting_to_onnx():
             return cls.in_torch(t, o)
         torch_internals.teach_flop_counters(cls.torch_op, cls.count_flops)
         # torch.func needs an autograd.Function. Forward mode meets an error there, where the op would drop tangents.
-        return cls.transformable(*arguments) if is_transformed() else cls.torch_op(*arguments)
+        return cls.transformable(*arguments) if is_transformed() else cls.dispatch(*arguments)
+
+    @classmethod
+    def dispatch(cls, *arguments: Any) -> Any:
+        """Calls the `torch.library` op with flat arguments."""
+        return cls.torch_op(*cls.schema.for_torch(arguments))
 
     @classmethod
     def count_flops(cls, *arguments: Any, out_val: object = None) -> int:
-        return cls.flops(*cls.schema.unflatten(arguments))
+        return cls.flops(*cls.schema.unflatten(cls.schema.from_torch(arguments)))
 
 
 class Checked:

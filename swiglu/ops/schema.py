@@ -27,12 +27,19 @@ _activation = functools.lru_cache(Activation)
 
 
 class Schema:
-    """An option that is an `Activation` must be the first."""
+    """An option that is an `Activation` must be the first.
 
-    def __init__(self, operands: Any, options: Any, returns: Any = None) -> None:
+    Flat arguments are the operands and then the options. For torch alone, the operands after the first `leading` come
+    last instead, and default to None. So an op can gain operands, and programs that were exported before still load.
+    """
+
+    def __init__(self, operands: Any, options: Any, returns: Any = None, *, leading: int | None = None) -> None:
         self.operands, self.options, self.fields = operands, options, fields(operands)
         self.returns = _RETURNS[returns]
         self.has_activation = options._fields[0] == "activation"
+        self.leading = len(self.fields) if leading is None else leading
+        self.trailing = len(self.fields) - self.leading
+        self.options_end = self.leading + len(options._fields) + _ACTIVATION.count(",") * self.has_activation
 
     def __str__(self) -> str:
         operands = [
@@ -41,7 +48,21 @@ class Schema:
         ]
         hints = typing.get_type_hints(self.options).items()
         options = [_ACTIVATION if kind is Activation else f"{_TYPES[kind]} {name}" for name, kind in hints]
-        return f"({', '.join(operands + options)}) -> {self.returns}"
+        trailing = [f"{operand}=None" for operand in operands[self.leading :]]
+        return f"({', '.join(operands[: self.leading] + options + trailing)}) -> {self.returns}"
+
+    def for_torch(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        if not self.trailing:
+            return arguments
+        count = len(self.fields)
+        return (*arguments[: self.leading], *arguments[count:], *arguments[self.leading : count])
+
+    def from_torch(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """torch leaves out the last arguments if they have their defaults."""
+        if not self.trailing:
+            return arguments
+        trailing = (*arguments[self.options_end :], *[None] * self.trailing)[: self.trailing]
+        return (*arguments[: self.leading], *trailing, *arguments[self.leading : self.options_end])
 
     def flatten(self, operands: Any, options: Any) -> tuple[Any, ...]:
         if not self.has_activation:

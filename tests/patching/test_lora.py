@@ -319,7 +319,7 @@ def test_it_compiles_whole_and_notices_changes(monkeypatch):
 @pytest.mark.parametrize("recompute", [False, True])
 @functorch_config.patch(graphsafe_rng_functionalization=False)
 def test_a_compiled_mlp_notices_adapters_that_are_added(recompute):
-    """On a GPU, that setting would give a compiled checkpoint generators of its own, and so other masks than stock's."""
+    """On a GPU, that setting would give a compiled checkpoint its own generators, and other masks than stock's."""
     torch.compiler.reset()
     mlp = copy.deepcopy(stock := stock_mlp())
     swiglu.patch(mlp, recompute=recompute)

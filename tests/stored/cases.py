@@ -48,3 +48,15 @@ def output(module):
         return module.expected_scale
     weight = next(module.parameters(), torch.empty(0))
     return module(tokens(300).to(weight))[-4:].clone()
+
+
+class Exported(torch.nn.Module):
+    """Its exported program holds each op in 16 or 32 bits that a forward pass of 0.2.0 has."""
+
+    def __init__(self):
+        super().__init__()
+        self.mlp = swiglu.nn.GatedMLP(16, 32)
+
+    def forward(self, x):
+        x = swiglu.mlp(self.mlp(x), *self.mlp.parameters(), recompute=True)
+        return swiglu.swiglu(x, x)

@@ -13,7 +13,7 @@ from swiglu import flex
 from swiglu.patching.base import Patched
 from swiglu.weights import FP8Weight
 
-from .cases import MODULES, output
+from .cases import MODULES, Exported, output
 from .modules import LlamaLike
 
 FOLDER = Path(__file__).parent / "0.2.0"
@@ -118,3 +118,14 @@ def test_flex_tensors_and_results():
     assert torch.equal(tensor.dequantize(), expected("tensor"))
     assert torch.equal(result.output.dequantize(), expected("result"))
     assert (result.actual_scale, result.checksum) == (expected("actual_scale"), expected("checksum"))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch does not load programs that a later torch exported")
+def test_an_exported_program_loads_and_trains():
+    program, module = torch.export.load(FOLDER / "exported.pt2"), Exported()
+    names = {str(node.target).split(".")[1] for node in program.graph.nodes if str(node.target).startswith("swiglu.")}
+    assert names == {"gate_up", "down", "mlp_recompute", "swiglu"}
+    module.load_state_dict(program.state_dict)
+    x = torch.randn(3, 16, requires_grad=True)
+    got, want = ((y := each(x), *torch.autograd.grad(y.sum(), x)) for each in (program.module(), module))
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=0)

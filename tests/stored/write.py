@@ -12,7 +12,7 @@ import torch
 
 from swiglu import flex
 
-from .cases import MODULES, output, tokens
+from .cases import MODULES, Exported, output, tokens
 
 
 def write(folder):
@@ -38,6 +38,15 @@ def write(folder):
     expected |= {"tensor": tensor.dequantize(), "result": result.output.dequantize()}
     expected |= {"actual_scale": result.actual_scale, "checksum": result.checksum}
     torch.save(expected, folder / "expected.pt")
+    write_program(folder)
+
+
+def write_program(folder):
+    torch.manual_seed(0)
+    program = torch.export.export(Exported(), (torch.ones(3, 16),), strict=True)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It names the paths of the machine that wrote it.
+    torch.export.save(program, folder / "exported.pt2")
 
 
 if __name__ == "__main__":

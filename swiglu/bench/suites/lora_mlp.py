@@ -122,7 +122,7 @@ SUITE = Suite(
     "and then `swiglu.patch`. The adapters are float32, and B is random. `step` is forward under autocast and "
     "`backward`, with gradients for the input and the adapters; those and the output are checked against float32. It "
     "is timed in an unbroken loop at the power limit, in five turns of 70 ms after 0.5 s that are not counted. The "
-    "`gate_up` case is Phi-3's MLP. Nothing was tuned on it, on 2560 → 9728 or at 512 tokens.\n\n"
+    "`gate_up` case is Phi-3's MLP. Nothing was tuned on it, or on 2560 → 9728.\n\n"
     f"`{PEFT}` is the module unpatched, `{LIGER}` is that with Liger's activation, and `{COMPILED}` is that compiled. "
     f"`{FROZEN}` is the patched MLP with no adapter and only the input's gradient: the floor for any method. "
     f"`{WITH_DROPOUT}` has `lora_dropout={DROPOUT}`; each contender draws its own masks, so its results need only be "
