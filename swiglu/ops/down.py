@@ -75,11 +75,9 @@ class Down(Op[Operands, Options, Tensor]):
         du = d_factor_b = dh = dh_up = y = None
         if kept["u"] is not None:
             d_out = d_out.contiguous()  # A sum's gradient is an expanded scalar, which each GEMM would copy.
-            want_du = bool(wanted.h or wanted.h_up or wanted.factor_a)
-            du, _, d_factor_b, _ = skinny.skinny(
-                skinny.Operands(d_out, None, kept["factor_b"], None, kept["u"]),
-                skinny.Options(o.backend, False, want_du, bool(wanted.factor_b)),
-            )
+            operands = skinny.Operands(d_out, None, kept["factor_b"], None, kept["u"])
+            want_du = wanted.h or wanted.h_up or wanted.factor_a
+            du, _, d_factor_b, _ = skinny.through_factor_b(operands, o.backend, want_du, wanted.factor_b)
         t = BackwardOperands(
             d_out, kept.pop("h"), kept.pop("h_up"), kept["w_down"], du, kept["factor_a"], kept["w_down_mx"]
         )

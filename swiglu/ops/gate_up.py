@@ -156,10 +156,10 @@ def linear_gradients(
     """The wanted gradients, given those of the pre-activations."""
     du = d_factor_a = d_factor_b = d_factor_b_up = None
     if t.factor_b is not None and dh is not None:
-        want_du = bool(wanted.u or wanted.factor_a or (wanted.x and t.factor_a is not None))
-        du, _, d_factor_b, d_factor_b_up = skinny.skinny(
-            skinny.Operands(dh, dh_up, t.factor_b, t.factor_b_up, t.u),
-            skinny.Options(backend, False, want_du, bool(wanted.factor_b), bool(wanted.factor_b_up)),
+        operands = skinny.Operands(dh, dh_up, t.factor_b, t.factor_b_up, t.u)
+        want_du = wanted.u or wanted.factor_a or (wanted.x and t.factor_a is not None)
+        du, _, d_factor_b, d_factor_b_up = skinny.through_factor_b(
+            operands, backend, want_du, wanted.factor_b, wanted.factor_b_up
         )
         if wanted.factor_a:
             d_factor_a = skinny.factor_gradient(du, t.x, t.factor_a, backend)
@@ -181,7 +181,9 @@ def _input_gradient(
 ) -> Tensor | None:
     if t.w_mx is None:
         return _sum_of_dgrads((du, t.factor_a), (dh, t.w), (dh_up, t.w_up))
-    total, du, factor = None, None if t.factor_a is None else du, None if du is None else t.factor_a
+    # The first GEMM adds the adapter's share, unless dropout has left that to autograd.
+    du, factor = (None, None) if du is None or t.factor_a is None else (du, t.factor_a)
+    total = None
     for d, w, mx in ((dh, t.w, t.w_mx), (dh_up, t.w_up, t.w_up_mx)):
         if d is not None and w is not None and mx is not None:
             total = Linear.call(linear.Operands(d, w.T, mx.T, None, du, factor, total), linear.Options(backend))

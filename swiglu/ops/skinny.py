@@ -50,6 +50,19 @@ def skinny(t: Operands, o: Options) -> Outputs:
     return Outputs(*scatter(Skinny.call(t, o) if any(wanted) else (), wanted))
 
 
+def through_factor_b(
+    t: Operands,
+    backend: str | None,
+    want_du: object,
+    want_factor: object,
+    want_factor_up: object = False,
+    *,
+    gathers: bool = False,
+) -> Outputs:
+    """Backward's first step, given a projection's gradient as `wide` and u as `narrow`: du, and B's gradient."""
+    return skinny(t, Options(backend, gathers, bool(want_du), bool(want_factor), bool(want_factor_up)))
+
+
 def factor_gradient(
     du: Tensor | None,
     wide: Any,

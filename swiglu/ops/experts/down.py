@@ -91,18 +91,13 @@ def gradients(d_out: Tensor, kept: dict[str, Any], o: Options, wanted: Operands)
     """The wanted gradients. `kept` is what the node saved, and h is taken out of it, so that it can be freed."""
     found: ByName = {}
     d_out, y, du = d_out.contiguous(), None, None  # A sum's gradient is an expanded scalar.
-    u, factor_b, want_y = (
-        kept.pop("weighted_u", None),
-        kept.pop("factor_b", None),
-        bool(wanted.w_down or wanted.factor_a),
-    )
+    weighted_u, factor_b = kept.pop("weighted_u", None), kept.pop("factor_b", None)
     weights, routing, experts = kept["weights"], kept["routing"], kept["w_down"].shape[0]
-    if u is not None:
-        want_du = bool(wanted.h or wanted.weights or wanted.factor_a)
-        du, _, found["factor_b"], _ = skinny.skinny(
-            skinny.Operands(d_out, None, factor_b, None, u, None, routing, kept["index"]),
-            skinny.Options(o.backend, True, want_du, bool(wanted.factor_b)),
-        )
+    want_y = bool(wanted.w_down or wanted.factor_a)
+    if weighted_u is not None:
+        given = skinny.Operands(d_out, None, factor_b, None, weighted_u, None, routing, kept["index"])
+        want_du = wanted.h or wanted.weights or wanted.factor_a
+        du, _, found["factor_b"], _ = skinny.through_factor_b(given, o.backend, want_du, wanted.factor_b, gathers=True)
     t = BackwardOperands(d_out, kept.pop("h"), du=du, **kept)
     if wanted.h or wanted.weights:
         outputs = DownBackward.call(t, BackwardOptions(*o, want_y, bool(wanted.weights)))

@@ -89,8 +89,8 @@ def gradients(dh: Tensor, t: Operands, o: Options, wanted: Operands) -> ByName:
     experts, du = t.w.shape[0], None
     if t.factor_b is not None:
         operands = skinny.Operands(dh, None, t.factor_b, None, t.u, None, t.routing, t.index)
-        options = skinny.Options(o.backend, False, bool(wanted.x or wanted.factor_a), bool(wanted.factor_b))
-        du, _, found["factor_b"], _ = skinny.skinny(operands, options)
+        want_du = wanted.x or wanted.factor_a
+        du, _, found["factor_b"], _ = skinny.through_factor_b(operands, o.backend, want_du, wanted.factor_b)
     if wanted.x:
         dgrad = DgradOperands(dh, t.index, t.w, t.routing, du, t.factor_a, t.w_mx)
         found["x"] = Dgrad.call(dgrad, DgradOptions(o.backend))
