@@ -108,3 +108,14 @@ def test_the_launch_path_agrees_with_the_public_names():
     for empty in (internals.empty_on_current_device, internals._public_empty):
         t = empty((2, 3), (1, 2), torch.float8_e4m3fn)
         assert (t.shape, t.stride(), t.dtype, t.is_cuda) == ((2, 3), (1, 2), torch.float8_e4m3fn, True)
+
+
+def test_exporting_is_told_from_compiling():
+    class Tell(nn.Module):
+        def forward(self, x):
+            return x + internals.is_exporting()
+
+    x = torch.zeros(())
+    assert Tell()(x) == torch.compile(Tell(), fullgraph=True, backend="eager")(x) == 0
+    for strict in (False, True):
+        assert torch.export.export(Tell(), (x,), strict=strict).module()(x) == 1
