@@ -183,6 +183,7 @@ Launch = Callable[[Operands], object]
 Plan = Launch[Operands] | Refusal
 
 _NO_KERNEL = Refusal("it has no such kernel")
+SORTING_IS_FASTER = Refusal("sorting the slots is faster")
 
 
 class Backend(Protocol):
@@ -258,7 +259,7 @@ class Backend(Protocol):
         return _NO_KERNEL
 
     def decode_experts(self, operands: grouped.DecodeExperts, options: Options) -> Plan[grouped.DecodeExperts]:
-        """It refuses a call at which sorting the slots would be faster."""
+        """It returns `SORTING_IS_FASTER` where that is so."""
         return _NO_KERNEL
 
 

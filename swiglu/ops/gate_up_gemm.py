@@ -19,6 +19,8 @@ from swiglu.ops.operator import present
 def plan_gate_up(t: GateUp, o: Options, quantization: Quantization | None = None) -> Launch[GateUp]:
     """`quantization` is given if, and only if, x and the weights are FP8."""
     only_if_faster = o.backend is None
+    if t.is_weight_only and not t.x.numel():  # Its plain GEMMs spare the kernels a call with nothing to multiply.
+        return UnfusedWeightOnly(t, o)
     if quantization:
         gemm.require_fp8(t.x.device, o.backend)
         # cuBLAS cannot skip dead rows, and rounds h to bfloat16, which a float16 output would show.

@@ -143,6 +143,12 @@ def test_weights_stream_past_l2_only_if_one_tile_is_likely_to_read_them(kernel):
     assert tile_of(plan(kernel, SMALL)).streams and not tile_of(plan(kernel, LARGE)).streams
 
 
+@pytest.mark.parametrize(("mean_rows", "copies"), [(LARGE, True), (2**34 // 8192 // EXPERTS, False)])
+def test_a_wide_layer_sorts_a_copy_of_x_unless_that_would_be_huge(mean_rows, copies):
+    assert isinstance(launcher := plan("gate_up", mean_rows, hidden=8192, width=4096), GathersFirst) == copies
+    assert not isinstance(launcher, Refusal)
+
+
 @pytest.mark.parametrize(("hidden", "columns"), [(128, 128), (768, 192), (2880, 192)])
 def test_a_wide_tile_is_chosen_unless_it_would_overhang(hidden, columns):
     assert tile_of(plan("linear", LARGE, hidden)).n == columns

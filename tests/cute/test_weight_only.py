@@ -274,12 +274,6 @@ def test_decode_refuses_more_experts_than_a_cluster_has_blocks():
     assert isinstance(planners.plan_decode(decode_operands(case, 9, 32, 32)[0], case.options), Refusal)
 
 
-def test_no_tokens_are_refused():
-    case = Case(MXFP4, "chosen")
-    t = GateUp(x=randn(0, 64), y=randn(0, 8), **Gated(case, (8, 64), 0).fields)
-    assert isinstance(planners.plan_gate_up(t, case.options), Refusal)
-
-
 @pytest.mark.parametrize("format", [decoding.MXFP4, decoding.FP8], ids=["MXFP4", "FP8"])
 def test_every_tile_that_is_chosen_fits_an_sm(format):
     sizes = (False, True), (1, 9, 17, 33, 65, 129, 300, 9000), (4, 512, 4096, 28672), (32, 2880, 14336), (78, 132)

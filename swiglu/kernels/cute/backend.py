@@ -6,6 +6,7 @@ from swiglu.kernels import costs, grouped
 from swiglu.kernels.cute.cute_internals import without_jax
 from swiglu.kernels.cute.gemm import grouped_tiles, tiles
 from swiglu.kernels.interface import (
+    SORTING_IS_FASTER,
     Activate,
     ActivateBackward,
     Backend,
@@ -98,7 +99,7 @@ class CuteBackend(Backend):
         if operands.w_gate_scale is None:
             return Refusal("its kernels for a few tokens take only quantised weights")
         if grouped.sorting_is_faster(operands):
-            return Refusal("sorting the slots is faster")
+            return SORTING_IS_FASTER
         return _weight_only().plan_decode(operands, options)
 
 

@@ -49,11 +49,10 @@ def host(stream: Any, arguments: Arguments, numbers: Numbers, config: None) -> N
     )
 
 
-class GathersFirst(Launcher):
+class GathersFirst:
     """Runs a GEMM on a sorted copy of its first operand. The copy lives only for the call."""
 
     def __init__(self, gemm: Launcher, t: Any, rows: int) -> None:
-        super().__init__(t, None)
         x, self.gemm, self.rows = t[0], gemm, rows
         numbers = {"k": x.shape[1], "rows": rows, "tokens": len(x), "x stride": x.stride(0)}
         self.copy = CuteLauncher(host, None, SortRows(x, t.tokens, x), None, numbers)
@@ -62,7 +61,7 @@ class GathersFirst(Launcher):
         self.gemm.compile_ahead(device)
         self.copy.compile_ahead(device)
 
-    def launch(self, operands: Any, addresses: list[int]) -> None:
+    def __call__(self, operands: Any) -> None:
         with_copy = _with_room(operands, self.rows)
         self.copy(SortRows(operands[0], operands.tokens, with_copy[0]))
         self.gemm(with_copy)

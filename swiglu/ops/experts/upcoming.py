@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swiglu.kernels import backends, grouped, interface
 from swiglu.kernels.interface import Backend
-from swiglu.kernels.launcher import Launcher, is_hopper
+from swiglu.kernels.launcher import is_hopper
 from swiglu.ops.elementwise import Options
 from swiglu.weight_only import shape_of, transposed
 
@@ -28,7 +28,7 @@ def compile_backward(t: Any, o: Options) -> None:
     if key not in _seen and all(operand.numel() for operand in t if operand is not None):
         _seen.add(key)
         for plan in _plan_backward(backends.BACKENDS["cute"].load(), t, o):
-            if isinstance(plan, Launcher):
+            if not isinstance(plan, interface.Refusal):
                 plan.compile_ahead(device)
 
 

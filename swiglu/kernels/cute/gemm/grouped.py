@@ -185,7 +185,7 @@ def plan_down_backward(t: GroupedDownBackward, options: Options) -> Plan[Grouped
 
 
 def _with_gather(plan: Callable[[Any], CuteLauncher], operands: Any, rows: int, columns: int, stack: Stack) -> Any:
-    first = grouped_tiles.gathers_first(columns, rows / stack.experts)
+    first = grouped_tiles.gathers_first(rows, columns, stack.k, stack.experts)
     return gathering_first(plan, operands, rows) if first else plan(operands)
 
 

@@ -18,6 +18,7 @@ LONG_K = {_COOPERATIVE: 1.0, _WIDE: 1.0}  # The epilogue that ping-pong would hi
 DOWN_BACKWARD = {_WIDE._replace(stages=4): 1.0, _NARROW: 1.2}  # A fifth stage would take the L1 that its loads need.
 QUANTIZED = {Tile(64, 256, 3, ping_pong=False, codes_bytes=40 * 1024): 1.0, QUANTIZED_PING_PONG: 1.1}
 SHORT_WGRAD, LONG_WGRAD = {_WIDE: 1.0, _TALL: 0.93}, {_WIDE: 1.0, _TALL: 1.03}
+LARGEST_COPY = 2**34  # So many elements take 32 GiB, which is too much to spend on speed.
 
 
 def are_tiny(mean_rows: float) -> bool:
@@ -39,9 +40,9 @@ def for_quantized(n: int) -> Tile:
     return _fastest(QUANTIZED, 1, n)
 
 
-def gathers_first(n: int, mean_rows: float) -> bool:
+def gathers_first(rows: int, n: int, k: int, experts: int) -> bool:
     """Whether a sorted copy pays. Each column of tiles gathers a row again, and TMA's loads cost L2 less."""
-    return n >= 8192 and mean_rows > 384
+    return n >= 8192 and rows > 384 * experts and rows * k < LARGEST_COPY
 
 
 def for_down_backward(n: int, is_quantized: bool) -> Tile:

@@ -16,14 +16,14 @@ from swiglu.kernels.cute.weight_only.block import Gemm
 from swiglu.kernels.cute.weight_only.epilogue import LANES
 from swiglu.kernels.cute.weight_only.host import DOWN, GATE_UP, LINEAR, Config, Names, host
 from swiglu.kernels.grouped import DecodeExperts, GroupedGateUp, GroupedLinear
-from swiglu.kernels.interface import GateUp, Linear, Options, Plan, Refusal, takes
+from swiglu.kernels.interface import GateUp, Linear, Options, Plan, Refusal, rank_of, takes
 from swiglu.kernels.launcher import sm_count
 from swiglu.layout import addressable, are_dense, rows
 from swiglu.operands import unpacked
 
 MOST_BLOCKS = 8  # This is the largest cluster that every Hopper takes.
 MOST_TILES = 65535  # A grid's y and z go no further.
-CANNOT_IMPLEMENT = Refusal("its weight-only GEMM needs some tokens, and contiguous, aligned rows")
+CANNOT_IMPLEMENT = Refusal("its weight-only GEMM needs contiguous, aligned rows")
 NO_OPTIONS = Options(None, None)
 
 
@@ -83,15 +83,18 @@ def plan_decode(t: DecodeExperts, options: Options) -> Plan[DecodeExperts]:
 
 def _launcher(operands: Any, options: Options, numbers: dict[str, int], requests: list[Request]) -> Plan[Any]:
     by_name, configs = unpacked(operands, options.layout)._asdict(), []
+    rank = rank_of(operands) if "u" in by_name else 0
     for request in requests:
-        if isinstance(planned := _plan_launch(by_name, options, request), Refusal):
+        if isinstance(planned := _plan_launch(by_name, options, rank, request), Refusal):
             return planned
         configs.append(planned[0])
         numbers = numbers | planned[1]
     return CuteLauncher(host, tuple(configs), operands, options.layout, numbers)
 
 
-def _plan_launch(t: dict[str, Any], options: Options, request: Request) -> tuple[Config, dict[str, int]] | Refusal:
+def _plan_launch(
+    t: dict[str, Any], options: Options, rank: int, request: Request
+) -> tuple[Config, dict[str, int]] | Refusal:
     names, scheduler, tokens, tasks, terms = request
     x, out, h = rows(t[names.x]), rows(t[names.out]), [t.get("h_gate"), t.get("h_up")]
     weights = [(t[name], t[f"{name}_scale"]) for name in names.weights]
@@ -100,8 +103,7 @@ def _plan_launch(t: dict[str, Any], options: Options, request: Request) -> tuple
     b_strides, factor_strides = (
         _shared_strides([t.get(name) for name in each]) for each in (names.biases, names.factors)
     )
-    rank = 0 if t.get("u") is None else t["u"].shape[-1]
-    can_load = len(x) > 0 and addressable(x) and (not rank or (rank % TERMS == 0 and t["u"].data_ptr() % 8 == 0))
+    can_load = addressable(x) and (not rank or (rank % TERMS == 0 and t["u"].data_ptr() % 8 == 0))
     if not (can_load and _can_store(out, h, options.layout) and b_strides and factor_strides):
         return CANNOT_IMPLEMENT
 

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from swiglu.kernels.grouped import DecodeExperts, sorting_is_faster
-from swiglu.kernels.interface import Options, Plan, Refusal, takes
+from swiglu.kernels.interface import SORTING_IS_FASTER, Options, Plan, takes
 from swiglu.kernels.triton.activation import as_constant, constant, gated
 from swiglu.kernels.triton.gemm import weight_only
 from swiglu.kernels.triton.launch import TritonLauncher, is_hopper
@@ -211,7 +211,7 @@ def plan_decode(operands: DecodeExperts, options: Options) -> Plan[DecodeExperts
     x, w, w_down, (tokens, choices) = operands.x, operands.w_gate, operands.w_down, operands.index.shape
     scale, down_scale = operands.w_gate_scale, operands.w_down_scale
     if sorting_is_faster(operands) or choices > (MOST_CHOICES if scale is None else MOST_QUANTIZED_CHOICES):
-        return Refusal("sorting the slots is faster")
+        return SORTING_IS_FASTER
     if refusal := weight_only.refusal(x, (w, scale), (w_down, down_scale)):
         return refusal
     slots, pdl = triton.next_power_of_2(choices), has_pdl(x.device)
