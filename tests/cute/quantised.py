@@ -190,6 +190,18 @@ def every_code_and_scale(case):
     return code.byte(), scale
 
 
+def every_code_in_a_column(case, rows):
+    """Codes and scales in which a column has one code. Those that share a scale lie in one row, chosen at random."""
+    code, scale = every_code_and_scale(case)
+    values, which = scale.unique(return_inverse=True)
+    code, which = (t[which.argsort()].repeat_interleave(2) for t in (code, which))  # A scale now has whole units.
+    chosen, codes = torch.randperm(rows)[: len(values)], torch.zeros(rows, len(code), dtype=torch.uint8)
+    codes[chosen[which], torch.arange(len(code))] = code
+    if case.format == MXFP4:
+        return codes, torch.randint(128, (rows, len(values)), dtype=torch.uint8).scatter(0, chosen[None], values[None])
+    return codes, torch.ones(rows, 1).scatter(0, chosen[:, None], values[:, None])
+
+
 def check_decodes_exactly(case, codes, scales, tokens, launch, transposed=False):
     """`codes` has a byte per weight. x is all ±1, so an output with at most one weight that is not zero is exact."""
     codes = codes[:, ::2] | codes[:, 1::2] << 4 if case.format == MXFP4 else codes.view(E4M3)

@@ -41,6 +41,7 @@ TILES = {
     "256": Tile((256,), 2, 1, 1),
     "8to32/2": Tile((8, 16, 32), 4, 1, 2),
     "16to128": Tile((16, 48, 64, 96, 128), 2, 2, 1),
+    "64to256": tiles.LARGE_GROUPS,
 }
 # Each is the tokens, N and K. The tokens take each size of a tile, and the largest shape takes several groups of tiles.
 # K is less than a step, is ragged, leaves a block of a cluster with nothing, and laps the ring.
@@ -97,6 +98,31 @@ def test_linear(case, shape):
     p, x, out = Projection(case, (n, k), tokens), strided(case, tokens, k), poisoned(case.dtype, tokens, n)
     run(planners.plan_linear, Linear(x, p.w, p.scale, p.b, out, p.u, p.factor))
     assert_rounded(out, p(x))
+
+
+DGRAD = [Case(format, tile) for format in (MXFP4, FP8) for tile in ("chosen", "64/2", "128", "192/2", "256")] + [
+    Case(MXFP4, "chosen", rank=48),
+    Case(FP8, "64/2", rank=16, per_tensor=True),
+    Case(FP8_HALF, "chosen", rank=16),
+]
+# N is whole units here, and K is anything. A row of MXFP4's scales starts at every alignment.
+DGRAD_SHAPES = [(1, 32, 8), (67, 160, 259), (19, 96, 1187), (261, 416, 840), *[(2100, 4128, 2880)] * ON_GPU]
+
+
+@cases(
+    DGRAD,
+    DGRAD_SHAPES,
+    (Case(MXFP4, "chosen", rank=48), (19, 96, 1187)),
+    (Case(MXFP4, "256"), (67, 160, 259)),
+    (Case(FP8, "64/2", rank=16, per_tensor=True), (67, 160, 259)),
+)
+def test_dgrad(case, shape):
+    """The cases with an adapter have an addend too."""
+    tokens, n, k = shape[0], case.ragged(shape[1]), shape[2]
+    p, x = Projection(case, (n, k), tokens, transposed=True), strided(case, tokens, k)
+    addend, out = randn(tokens, n, dtype=case.dtype) if case.rank else None, poisoned(case.dtype, tokens, n)
+    run(planners.plan_linear, Linear(x, p.w, p.scale, None, out, p.u, p.factor, addend))
+    assert_rounded(out, p(x) + addend if case.rank else p(x))
 
 
 def check_gate_up(case, gated, rows, n, launch, x, experts=None):
@@ -184,6 +210,24 @@ def test_grouped_linear(case, shape):
     quantised.check_grouped_linear(case, *shape[:2], case.ragged(shape[2]), launch)
 
 
+GROUPED_DGRAD = [
+    Case(MXFP4, "chosen", rank=16),
+    Case(MXFP4, "64to256"),
+    Case(FP8, "64to256", rank=48),
+    Case(FP8_HALF, "chosen"),
+]
+DGRAD_GROUPS = [((0, 19, 1, 0, 8), 96, 264), ((131, 0, 2), 160, 72), ((0, 0), 32, 256)]
+DGRAD_GROUPS += [((1500, 0, 700, 64, 200), 2880, 5760)] * ON_GPU
+
+
+@cases(GROUPED_DGRAD, DGRAD_GROUPS, (GROUPED_DGRAD[3], DGRAD_GROUPS[1]))
+def test_grouped_dgrad(case, shape):
+    def launch(operands):
+        run(planners.plan_grouped_linear, operands, Options(None, None))
+
+    quantised.check_grouped_linear(case, shape[0], case.ragged(shape[1]), shape[2], launch, transposed=True)
+
+
 def decode_operands(case, choices, hidden, width, experts=4):
     """The first token repeats an expert, the second lacks one, and the third has none."""
     tokens, index_dtype = 4, torch.int64 if case.format == MXFP4 else torch.int32
@@ -243,15 +287,24 @@ def test_every_code_under_every_scale(case, shape):
     quantised.check_decodes_exactly(case, codes, scales, tokens, functools.partial(run, planners.plan_linear))
 
 
+EXACT_DGRAD = [Case(MXFP4, "chosen"), Case(MXFP4, "256"), Case(FP8, "chosen"), Case(FP8_HALF, "128")]
+
+
+@cases(EXACT_DGRAD, [(8, 328)], (EXACT_DGRAD[0], (8, 264)))
+def test_every_code_under_every_scale_in_dgrad(case, shape):
+    codes, scales = quantised.every_code_in_a_column(case, shape[1])
+    launch = functools.partial(run, planners.plan_linear)
+    quantised.check_decodes_exactly(case, codes, scales, shape[0], launch, transposed=True)
+
+
 REFUSED = {
     "a float16 x with MXFP4": lambda t: t._replace(x=t.x.half(), out=t.out.half()),
     "a float32 x": lambda t: t._replace(x=t.x.float(), out=t.out.float()),
     "a misaligned x": lambda t: t._replace(x=quantised.padded(t.x, 1, 7)),
     "misaligned codes": lambda t: t._replace(w=quantised.padded(t.w, 8, 8)),
     "scales in columns": lambda t: t._replace(w_scale=t.w_scale.T.contiguous().T),
-    "transposed weights": lambda t: t._replace(w=t.w.T, w_scale=t.w_scale.T),
     "an N of no whole vectors": lambda t: t._replace(w=t.w[:62], w_scale=t.w_scale[:62], out=t.out.new_empty(3, 62)),
-    "an addend": lambda t: t._replace(addend=t.out),
+    "an addend in padded rows": lambda t: t._replace(addend=quantised.padded(t.out, 8, 8)),
 }
 
 
@@ -274,13 +327,14 @@ def test_decode_refuses_more_experts_than_a_cluster_has_blocks():
     assert isinstance(planners.plan_decode(decode_operands(case, 9, 32, 32)[0], case.options), Refusal)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("format", [decoding.MXFP4, decoding.FP8], ids=["MXFP4", "FP8"])
-def test_every_tile_that_is_chosen_fits_an_sm(format):
+def test_every_tile_that_is_chosen_fits_an_sm(format, transposed):
     sizes = (False, True), (1, 9, 17, 33, 65, 129, 300, 9000), (4, 512, 4096, 28672), (32, 2880, 14336), (78, 132)
     chosen = {
-        tiles.choose(tiles.Problem(is_grouped, tokens, 1, rows, k, k * 16 // format.unit, 8, sm_count))
+        tiles.choose(tiles.Problem(is_grouped, tokens, 1, rows, k, k * 16 // format.unit, 8, sm_count, transposed))
         for is_grouped, tokens, rows, k, sm_count in itertools.product(*sizes)
     }
     for tile in chosen:
-        size = kernel.shared_bytes(Gemm(None, format, tile, None, "dense", False, tile.splits, 0))
+        size = kernel.shared_bytes(Gemm(None, format, tile, None, "dense", False, tile.splits, 0, transposed))
         assert tile.blocks * (size + tiles.RESERVED_BYTES) <= tiles.SM_BYTES, tile

@@ -17,7 +17,6 @@ from swiglu.kernels.interface import (
     Plan,
     Refusal,
 )
-from swiglu.weight_only import is_transposed
 
 _TINY_GROUPS = Refusal("at a few rows per expert, Triton's short tiles are faster")
 
@@ -53,12 +52,7 @@ class CuteBackend(Backend):
         return plan_down_backward(operands, options)
 
     def linear(self, operands: Linear) -> Plan[Linear]:
-        if not is_transposed(operands.w, operands.w_scale):
-            return _weight_only().plan_linear(operands)
-        with without_jax():
-            from swiglu.kernels.cute.gemm.dgrad import plan_dgrad
-
-        return plan_dgrad(operands)
+        return _weight_only().plan_linear(operands)
 
     def grouped_gate_up(self, operands: grouped.GroupedGateUp, options: Options) -> Plan[grouped.GroupedGateUp]:
         if operands.w_gate_scale is not None:
@@ -71,10 +65,9 @@ class CuteBackend(Backend):
         return plan_gate_up(operands, options)
 
     def grouped_linear(self, operands: grouped.GroupedLinear, options: Options) -> Plan[grouped.GroupedLinear]:
-        if operands.w_scale is not None and not is_transposed(operands.w, operands.w_scale):
+        if operands.w_scale is not None:
             return _weight_only().plan_grouped_linear(operands, options)
-        is_tiny = operands.w_scale is None and grouped_tiles.are_tiny(len(operands.out) / len(operands.w))
-        if options.only_if_faster and is_tiny:
+        if options.only_if_faster and grouped_tiles.are_tiny(len(operands.out) / len(operands.w)):
             return _TINY_GROUPS
         with without_jax():
             from swiglu.kernels.cute.gemm.grouped import plan_linear

@@ -17,12 +17,13 @@ from cutlass.cute import Tensor
 
 from swiglu.kernels.cute import vectors
 from swiglu.kernels.cute.launch import Argument, Numbers
-from swiglu.kernels.cute.ptx import permute, ptx, type_name
+from swiglu.kernels.cute.ptx import permute, ptx, type_name, when
 from swiglu.kernels.interface import Refusal
 from swiglu.kernels.launcher import is_hopper
 from swiglu.weight_only import is_packed, is_transposed
 
 UNIT_BYTES = 16
+WORD_BYTES = 4  # A scale is copied with the rest of its word, since `cp.async` moves no less.
 TOP_BITS = -0x7F7F7F80  # This is 0x80808080.
 CANNOT_DECODE = Refusal("it decodes weights on a Hopper, to 16 bits, and needs rows of whole, aligned 16-byte units")
 WRONG_AXIS = Refusal("its kernel needs weights that are packed along their other axis")
@@ -121,6 +122,24 @@ def mxfp4_apart(words: Sequence[Int32], scales: Sequence[Scale], is_large: Boole
     return [pairs[j, i] for i in range(len(words)) for j in range(4)]
 
 
+def mxfp4_across_blocks(words: Sequence[Int32], two_scales: Int32, share_out: Callable[[Int32], Any]) -> list[Int32]:
+    """`mxfp4_apart`, where the two weights of a pair have different scales.
+
+    Each lane has two scales, in the halves of a word. From a value in each lane, `share_out` gives one for each pair.
+    """
+    pairs = cute.make_rmem_tensor(4 * len(words), Int32)
+    for i, pair in enumerate(pair for word in words for pair in ptx(_FOUR_PAIRS, 4, word)):
+        pairs[i] = pair
+
+    def multiply(factors: Int32) -> None:
+        for i, factor in enumerate(share_out(factors)):
+            pairs[i] = ptx("mul.rn.bf16x2 {$w0}, {$r0}, {$r1};", 1, pairs[i], factor)
+
+    multiply(fold(two_scales) + 126 * 0x10001 << _EXPONENT)
+    when(any_large([two_scales]), lambda: multiply(_left_out(two_scales & 255) | _left_out(two_scales >> 16) << 16))
+    return [pairs[i] for i in range(4 * len(words))]
+
+
 def paired_apart(pairs: Sequence[Int32]) -> list[Int32]:
     """Eight neighbouring 16-bit values, paired as `mxfp4_apart` pairs its weights."""
     return [permute(pairs[i], pairs[i + 2], halves) for i in (0, 1) for halves in (0x5410, 0x7632)]
@@ -128,13 +147,17 @@ def paired_apart(pairs: Sequence[Int32]) -> list[Int32]:
 
 @cute.jit
 def _finish_large_scales(pairs: Tensor, scales: Constexpr, is_large: Boolean) -> None:
-    """Multiplies by what `fold` left out, which most warps skip. The scale 255 stands for NaN."""
+    """Multiplies by what `fold` left out, which most warps skip."""
     if is_large:
         for i in range_constexpr(len(scales)):
             scale = _dot(scales[i].word(), scales[i].place, 0)
-            rest = Int32(cutlass.select_(scale == 255, Int32(0x7FC0), cutlass.max(scale, 128) - 1 << _EXPONENT))
             for j in range_constexpr(4):
-                pairs[j, i] = ptx(_TIMES_LOW_HALF, 1, pairs[j, i], rest)
+                pairs[j, i] = ptx(_TIMES_LOW_HALF, 1, pairs[j, i], _left_out(scale))
+
+
+def _left_out(scale: Int32) -> Int32:
+    """The factor that `fold` leaves out of a scale, as a bfloat16. The scale 255 stands for NaN."""
+    return Int32(cutlass.select_(scale == 255, Int32(0x7FC0), cutlass.max(scale, 128) - 1 << _EXPONENT))
 
 
 def _dot(word: Int32, factors: Any, addend: int) -> Int32:
@@ -142,13 +165,13 @@ def _dot(word: Int32, factors: Any, addend: int) -> Int32:
     return ptx("dp4a.u32.u32 {$w0}, {$r0}, {$r1}, {$r2};", 1, word, Int32(factors), Int32(addend))
 
 
-def fp8(two_codes: Int32, dtype: Any, scale: Float32 | None = None) -> Int32:
+def fp8(two_codes: Int32, dtype: Any, scales: Sequence[Float32] | None = None) -> Int32:
     """The pair in the low half of a word. The hardware converts FP8 only to float16, which holds every code."""
     pair = ptx("{ .reg .b16 low; cvt.u16.u32 low, {$r0}; cvt.rn.f16x2.e4m3x2 {$w0}, low; }", 1, two_codes)
-    if dtype == cutlass.Float16 and scale is None:
+    if dtype == cutlass.Float16 and scales is None:
         return pair
     both = ptx(_UPCAST, 2, pair, result=Float32)
-    even, odd = both if scale is None else (each * scale for each in both)
+    even, odd = both if scales is None else (each * scale for each, scale in zip(both, scales, strict=True))
     return ptx(f"cvt.rn.{type_name(dtype)}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};", 1, even, odd)
 
 

@@ -86,7 +86,7 @@ def _made_up_tma():
 
 def _describe(operation, matrix, layout, box):
     """A tensor of the box's shape stands for the descriptor."""
-    assert str(layout.inner) == "S<3,4,3>" and box[1] * matrix.element_type.width == 8 * 128
+    assert str(layout.inner) == {64: "S<2,4,3>", 128: "S<3,4,3>"}[box[1] * matrix.element_type.width // 8]
     return cute.make_tensor(matrix.iterator, cute.make_layout(box)), matrix
 
 
@@ -99,6 +99,11 @@ def _load(copy, corner, box, barrier, evict_first=False):
     def three(values, scales, last):
         return [Int64(value) * scale for value, scale in zip((*values, last), scales, strict=False)]
 
-    shared = [Int32(box.iterator.toint()), Int32(barrier.toint()), Int32(described.shape[0])]
+    shared = [
+        Int32(box.iterator.toint()),
+        Int32(barrier.toint()),
+        Int32(described.shape[0]),
+        Int32(described.shape[1] * size),
+    ]
     where = three(map(Int32, corner), (1, size, 1), 0), three(matrix.shape, (1, size, 1), 1)
     _emit("tma", shared, [matrix.iterator.toint()], *where, three(matrix.stride, (size, 1, size), 0))

@@ -10,7 +10,7 @@ from swiglu.course.ptx import kernel
 from swiglu.course.ptx.syntax import elements, width
 
 HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
-ROW_BYTES = 128  # Each row of a swizzled box has this many.
+ROW_BYTES = 128  # Each row of the boxes that wgmma reads has this many.
 
 
 class Grid:
@@ -25,8 +25,9 @@ class Grid:
         self.ordering, self.has_waited, self.read_early = self.shared.ordering, np.zeros(self.count, bool), set()
         # Each warp counts the groups of wgmma that it has committed. What they read is listed until it waits for them.
         self.committed, self.in_flight = np.zeros(self.count // 32, int), []
+        self.copies = []  # These are the `cp.async` that no barrier waits for yet.
         # These instructions wait until so many threads have reached them.
-        self.teams = dict.fromkeys(("shfl", "vote", "elect", "mma", "tma", "wait", "syncwarp"), 32)
+        self.teams = dict.fromkeys(("shfl", "vote", "elect", "mma", "ldmatrix", "tma", "wait", "syncwarp"), 32)
         self.teams |= {"wgmma": 128, "bar": threads, "barrier": threads * cluster}
         self.own_shared = self.machine.active // threads % cluster << RANK_SHIFT
         self.machine.write("__dynamic_shmem__0", SHARED_START + self.own_shared)
@@ -52,6 +53,7 @@ class Grid:
                 counters[self.machine.active] = labels[instruction.target] if instruction.operands else len(program)
         self.ordering.check_ends()
         assert not self.in_flight, "a wgmma was never waited for"
+        assert not self.copies, "a cp.async was never waited for"
 
     def _next(self, program, counters):
         """The earliest instruction that any threads can execute, and those threads."""
@@ -167,24 +169,53 @@ class Grid:
         _, storage, places = self.memory.find(self._address(address), data[0].nbytes, data[0].nbytes)
         storage[places] = data.view("u1")
 
+    def op_ldmatrix(self, instruction):
+        """Lane 8i + r names row r of matrix i. Transposed, lane 4c + r gets rows 2r and 2r + 1 of each's column c."""
+        assert instruction.opcode == "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
+        vector, address = instruction.operands
+        rows = self.shared.read(self.machine.active // 32, self._address(address) % 2**32, VECTOR).view("u2")
+        self._write(vector, rows.reshape(-1, 4, 4, 2, 8).transpose(0, 4, 2, 1, 3).copy().view("u4"))
+
+    def op_cp(self, instruction):
+        """A `cp.async` lands only when an mbarrier is told to wait for it, and then counts as that barrier's write."""
+        warps = self.machine.active // 32
+        if "mbarrier" not in instruction.modifiers:
+            to, source, size, is_absent = instruction.operands
+            exists, data = self.machine.read(is_absent) == 0, np.zeros((len(warps), int(size)), np.uint8)
+            if exists.any():
+                data[exists] = self._load(self._address(source)[exists], int(size))
+            return self.copies.append((warps, self._address(to) % 2**32, data))
+        assert "noinc" not in instruction.modifiers
+        addresses = self._address(instruction.target)[::32] % 2**32
+        barriers = {warp: self.ordering.barrier(warp, at) for warp, at in zip(warps[::32], addresses, strict=True)}
+        assert not any(barrier.arrivals for barrier in barriers.values()), "the phase may have ended"
+        copies, self.copies = self.copies, []
+        for theirs, to, data in copies:
+            for warp in np.unique(theirs):
+                mine = theirs == warp
+                self.shared.write(theirs[mine], to[mine], data[mine], barriers[warp])
+
     def op_mapa(self, instruction):
         address, rank = map(self.machine.read, instruction.sources)
         self.machine.write(instruction.target, address % 2**RANK_SHIFT + (rank << RANK_SHIFT))
 
     def op_tma(self, instruction):
         """A warp loads one box. What lies outside the matrix arrives as zeros."""
-        operands = np.hstack([self._read(vector, "i8") for vector in instruction.operands]).reshape(-1, 32, 13)
+        operands = np.hstack([self._read(vector, "i8") for vector in instruction.operands]).reshape(-1, 32, 14)
         assert (operands == operands[:, :1]).all(), "the lanes of a warp disagree"
-        for warp, (to, barrier, rows, start, *rest) in zip(self._warps(), operands[:, 0].tolist(), strict=True):
+        for warp, (to, barrier, rows, row_bytes, start, *rest) in zip(
+            self._warps(), operands[:, 0].tolist(), strict=True
+        ):
             corner, sizes, strides = np.reshape(rest, (3, 3))
-            assert to % ROW_BYTES == sizes[1] % VECTOR == 0 and rows <= 256
-            offsets = np.arange(0, rows * ROW_BYTES, VECTOR)
-            places = corner + np.stack([*np.divmod(offsets, ROW_BYTES), 0 * offsets], 1)
-            inside, data = ((places >= 0) & (places < sizes)).all(1), np.zeros((len(offsets), VECTOR), np.uint8)
+            assert to % ROW_BYTES == start % VECTOR == strides[0] % VECTOR == 0 and rows <= 256
+            run = math.gcd(sizes[1], VECTOR)  # A row may end inside a vector.
+            offsets = np.arange(0, rows * row_bytes, run)
+            places = corner + np.stack([*np.divmod(offsets, row_bytes), 0 * offsets], 1)
+            inside, data = ((places >= 0) & (places < sizes)).all(1), np.zeros((len(offsets), run), np.uint8)
             if inside.any():
-                data[inside] = self._load(start + places[inside] @ strides, VECTOR)
-            barrier = self.ordering.barrier(warp, barrier)
-            self.shared.write(np.full(len(offsets), warp), swizzled(to + offsets), data, barrier)
+                data[inside] = self._load(start + places[inside] @ strides, run)
+            barrier, vectors = self.ordering.barrier(warp, barrier), swizzled(to + offsets[:: VECTOR // run], row_bytes)
+            self.shared.write(np.full(len(vectors), warp), vectors, data.reshape(-1, VECTOR), barrier)
             barrier.receive(data.size)
 
     # Synchronisation

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from cute.simulator.ordering import Ordering
+from cute.simulator.ordering import GRAIN, Ordering
 from swiglu.course.tracing.bounds import View
 
 POISON = 0xFF  # Such bytes are NaN in every floating-point format, and as a scale.
@@ -36,17 +36,17 @@ class Shared:
 
     def __init__(self, blocks, warps, cluster, size):
         self.bytes = np.full((blocks, size), POISON, np.uint8)
-        self.ordering = Ordering(blocks, warps, cluster, size // VECTOR)
+        self.ordering = Ordering(blocks, warps, cluster, size // GRAIN)
 
     def read(self, warps, addresses, size, is_async=False):
         blocks, offsets = self._locate(warps, addresses, size)
-        self.ordering.read(warps, (blocks, offsets // VECTOR), is_async)
+        self.ordering.read(*_grains(warps, blocks, offsets, size), is_async)
         return self._as_runs(size)[blocks, offsets // size]
 
     def write(self, warps, addresses, data, barrier=None):
         size = data.shape[1]
         blocks, offsets = self._locate(warps, addresses, size)
-        self.ordering.write(warps, (blocks, offsets // VECTOR), barrier)
+        self.ordering.write(*_grains(warps, blocks, offsets, size), barrier)
         self._as_runs(size)[blocks, offsets // size] = data
 
     def _as_runs(self, size):
@@ -63,6 +63,12 @@ class Shared:
         return warps // self.ordering.warps // cluster * cluster + ranks, offsets
 
 
-def swizzled(addresses):
-    """Applies the 128-byte swizzle, which goes by the address alone."""
-    return addresses ^ addresses >> 3 & 0x70
+def _grains(warps, blocks, offsets, size):
+    """The accesses as `Ordering` takes them, with one for each grain that they touch."""
+    count = max(size // GRAIN, 1)
+    return warps.repeat(count), (blocks.repeat(count), (offsets[:, None] // GRAIN + np.arange(count)).ravel())
+
+
+def swizzled(addresses, row_bytes=128):
+    """Applies the swizzle for rows of 64 or 128 bytes, which goes by the address alone."""
+    return addresses ^ addresses >> 3 & row_bytes - VECTOR

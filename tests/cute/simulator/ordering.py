@@ -2,24 +2,24 @@
 
 An *agent* is a warp, whose lanes are taken to run together, or an mbarrier, which stands for the TMA loads that report
 to it. A warp's time advances whenever it arrives at a barrier, and an mbarrier's with each phase. A *clock* holds the
-latest time of each of a cluster's agents that is known to be past. Memory is tracked in vectors of 16 bytes.
+latest time of each of a cluster's agents that is known to be past. Memory is tracked in *grains* of 8 bytes.
 """
 
 import numpy as np
 
-MOST_BARRIERS = 16
+MOST_BARRIERS, GRAIN = 16, 8
 
 
 class Ordering:
-    """Warps and blocks are numbered through the whole grid. `places` are a block and a vector for each warp given."""
+    """Warps and blocks are numbered through the whole grid. `places` are a block and a grain for each warp given."""
 
-    def __init__(self, blocks, warps, cluster, vectors):
+    def __init__(self, blocks, warps, cluster, grains):
         self.warps, self.cluster = warps, cluster
         self.clocks = np.zeros((blocks * warps, cluster * (warps + MOST_BARRIERS)), np.int16)
         self._advance(np.arange(blocks * warps))
-        self.read_at = np.zeros((blocks, vectors, cluster * warps), np.int16)
-        self.writer, self.written_at = np.zeros((2, blocks, vectors), np.int16)
-        self.needs_fence = np.zeros((blocks, vectors), bool)  # A thread wrote it, so TMA and wgmma may not see that.
+        self.read_at = np.zeros((blocks, grains, cluster * warps), np.int16)
+        self.writer, self.written_at = np.zeros((2, blocks, grains), np.int16)
+        self.needs_fence = np.zeros((blocks, grains), bool)  # A thread wrote it, so TMA and wgmma may not see that.
         self.barriers = {}
 
     def read(self, warps, places, is_async=False):

@@ -10,20 +10,19 @@ from typing import Any, NamedTuple
 
 import cutlass
 import torch
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute, range_constexpr
 
 from swiglu.kernels.costs import STEP_BYTES
 from swiglu.kernels.cute import decoding
-from swiglu.kernels.cute.decoding import MXFP4, UNIT_BYTES, Format, Scale
+from swiglu.kernels.cute.decoding import MXFP4, UNIT_BYTES, WORD_BYTES, Format, Scale
 from swiglu.kernels.cute.gemm import gather, pipeline
 from swiglu.kernels.cute.gemm.scheduler import TileCoordinate, from_lane
 from swiglu.kernels.cute.launch import Arguments, Numbers
-from swiglu.kernels.cute.ptx import load_vector, load_word, ptx, store_vector
+from swiglu.kernels.cute.ptx import copy_or_zeros, load_vector, load_word, store_vector
 from swiglu.kernels.interface import Refusal
 
 THREADS, WARPS = 128, 4
 SIDE = STEP_BYTES // 2  # A stage is made of square pieces, with this many weights along K and along N.
-WORD_BYTES = 4  # A scale is copied with the rest of its word, since `cp.async` moves no less.
 MOST_AHEAD = 4
 
 
@@ -150,14 +149,9 @@ def _fetch(decoder: Decoder, cursor: Cursor, slot: Uint32, gemm: Any) -> None:
         codes, scale = _moved(decoder, cursor.place, rows, units)
         exists = (Int32(cursor.row) < all_rows - rows) & (Int32(cursor.unit) < all_units - units)
         to_codes, to_scale = _in_slot(decoder, slot, share, gemm)
-        _copy_or_zeros(to_codes, codes, UNIT_BYTES, exists)
-        _copy_or_zeros(to_scale, scale & -WORD_BYTES, WORD_BYTES, exists)
+        copy_or_zeros(to_codes, codes, UNIT_BYTES, exists)
+        copy_or_zeros(to_scale, scale & -WORD_BYTES, WORD_BYTES, exists)
     cute.arch.cp_async_commit_group()
-
-
-def _copy_or_zeros(to: Uint32, source: Int64, size: int, exists: Boolean) -> None:
-    instruction = f"cp.async.{'cg' if size == UNIT_BYTES else 'ca'}.shared.global.L2::128B"
-    ptx(f"{instruction} [{{$r0}}], [{{$r1}}], {size}, {{$r2}};", 0, Int32(to), source, ~exists)
 
 
 def _read(decoder: Decoder, cursor: Cursor, slot: Uint32, gemm: Any) -> list[tuple[list[Int32], Int32, Int32]]:
@@ -180,7 +174,8 @@ def _store(decoder: Decoder, units: Sequence[Any], step: Uint32, gemm: Any) -> N
         if format == MXFP4:
             pairs = decoding.mxfp4(words, [Scale.of(scale, place)] * len(words), is_large)
         else:
-            pairs = [decoding.fp8(word >> bit, gemm.dtype, scale.bitcast(Float32)) for word in words for bit in (0, 16)]
+            factors = [scale.bitcast(Float32)] * 2
+            pairs = [decoding.fp8(word >> bit, gemm.dtype, factors) for word in words for bit in (0, 16)]
         for j in range(vectors):
             to = here + ((first_vector + j) ^ row % 8) * UNIT_BYTES + share * THREADS // across * STEP_BYTES
             store_vector(to, pairs[4 * j : 4 * j + 4])

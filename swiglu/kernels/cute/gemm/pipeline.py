@@ -10,7 +10,9 @@ before the same stage's previous step has been loaded.
 
 from typing import Protocol
 
-from cutlass import Constexpr, Uint32, cute, range_constexpr
+from cutlass import Constexpr, Int32, Uint32, cute, range_constexpr
+
+from swiglu.kernels.cute.ptx import ptx
 
 
 class Staged(Protocol):
@@ -50,6 +52,12 @@ def expect_tx(ring: cute.Pointer, tile: Staged, step: Uint32, nbytes: int) -> No
 def arrive_after_copies(ring: cute.Pointer, tile: Staged, step: Uint32) -> None:
     """This thread will arrive once its `cp.async` copies have landed. It does not wait for them."""
     cute.arch.cp_async_mbarrier_arrive_noinc(full(ring, tile, step))
+
+
+def await_copies(ring: cute.Pointer, tile: Staged, step: Uint32) -> None:
+    """The stage will also wait for this warp's `cp.async` copies. That is no arrival, and must come before its own."""
+    ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", 0, Int32(full(ring, tile, step).toint()))
+    cute.arch.sync_warp()
 
 
 def arrive(ring: cute.Pointer, tile: Staged, step: Uint32) -> None:

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Int32, Uint32, cute
 
 from swiglu.activation import Activation
 from swiglu.kernels.costs import STEP_BYTES
-from swiglu.kernels.cute.decoding import UNIT_BYTES, Format
+from swiglu.kernels.cute.decoding import MXFP4, UNIT_BYTES, Format
 from swiglu.kernels.cute.weight_only.tiles import Ring, Tile
 
 BOX_COLUMNS = STEP_BYTES // 2  # A box of x has this many.
 BOX_UNITS = STEP_BYTES // UNIT_BYTES  # A row of a box of codes has this many.
+SCALES_BYTES = 2048  # A box of transposed codes has this much room for its scales.
 
 
 class Gemm(NamedTuple):
@@ -23,9 +24,21 @@ class Gemm(NamedTuple):
     one_token: bool  # A task has a single row of x.
     cluster: int
     rank: int
+    transposed: bool = False  # The weights are packed along N, as in dgrad.
 
     def ring(self, tokens: int) -> Ring:
-        return self.tile.ring(tokens, 1 if self.one_token else tokens, BOX_UNITS * self.format.unit // BOX_COLUMNS)
+        x_rows, boxes_per_codes = 1 if self.one_token else tokens, BOX_UNITS * self.format.unit // BOX_COLUMNS
+        return self.tile.ring(tokens, x_rows, boxes_per_codes, SCALES_BYTES * self.transposed)
+
+    @property
+    def has_chunks(self) -> bool:
+        """Whether its scales come as `scales.py` describes."""
+        return self.format == MXFP4 and not self.transposed
+
+    @property
+    def stored_width(self) -> int:
+        """A box of codes has this many bytes of each of the stored matrix's rows."""
+        return self.tile.rows // self.format.unit * UNIT_BYTES if self.transposed else STEP_BYTES
 
     @property
     def columns(self) -> int:
@@ -53,7 +66,9 @@ class Block(NamedTuple):
     codes: Sequence[Any]  # Each half of the tile has a `tma.Copy`, and a first row.
     rows: Sequence[Uint32]
     expert: Uint32 | None
-    scales: Sequence[Int64]  # These are the addresses of the first scale that this thread loads in each of its rows.
+    columns: Sequence[Uint32]  # This thread's two rows of the weights are these of the tile.
+    # These are the addresses of the first scale that it loads in each of them. Transposed, it is the whole matrix.
+    scales: Any
     first_unit: Uint32  # The block's part of K starts here, and takes this many steps.
     steps: Uint32
     units: Int32  # A row has this many from `first_unit` to its end.
@@ -63,10 +78,3 @@ class Block(NamedTuple):
 
 def step_units(ring: Ring) -> int:
     return BOX_UNITS // ring.steps_per_box
-
-
-@cute.jit
-def when(condition: Boolean, action: Constexpr) -> None:
-    """A branch at run time, for code that is plain Python."""
-    if condition:
-        action()

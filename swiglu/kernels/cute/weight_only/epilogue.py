@@ -13,7 +13,7 @@ from cutlass.cute import Tensor, TensorSSA
 
 from swiglu.kernels.cute import vectors
 from swiglu.kernels.cute.activation import gated
-from swiglu.kernels.cute.ptx import load_vector, ptx, store_word
+from swiglu.kernels.cute.ptx import load_vector, ptx, store_vector, store_word
 from swiglu.kernels.cute.weight_only.block import Block, Gemm
 
 LANES = 4
@@ -25,6 +25,7 @@ class Views(NamedTuple):
     out: Tensor
     h_gate: Tensor | None
     h_up: Tensor | None
+    addend: Tensor | None
 
 
 def row_bytes(gemm: Gemm) -> int:
@@ -34,9 +35,14 @@ def row_bytes(gemm: Gemm) -> int:
 
 def share(total: Tensor, block: Block, gemm: Gemm) -> None:
     """For each 8 tokens, a thread holds four sums: two tokens in its first row of weights, and then in its second."""
-    mine = block.shared + block.lane % 4 * 2 * row_bytes(gemm) + 4 * (8 * block.warp + block.lane // 4)
-    for i in range(cute.size(total)):
-        store_word(mine + (i // 4 * 8 + i % 2) * row_bytes(gemm) + 4 * (i // 2 % 2 * gemm.tile.rows // 2), total[i])
+    first, second = (block.shared + block.lane % 4 * 2 * row_bytes(gemm) + 4 * column for column in block.columns)
+    for i in (i for i in range(cute.size(total)) if i % 4 < 2):
+        token = (i // 4 * 8 + i % 2) * row_bytes(gemm)
+        if gemm.transposed:  # Its two rows are then neighbours.
+            store_vector(first + token, (total[i], total[i + 2]))
+        else:
+            store_word(first + token, total[i])
+            store_word(second + token, total[i + 2])
     meet(gemm)
 
 
@@ -57,6 +63,8 @@ def _store(views: Views, at: Uint32, where: tuple[Uint32, Uint32], gemm: Gemm) -
         up = _cluster_sum(at + 4 * gemm.columns, gemm.cluster)
         vectors.store_gate_up(views.h_gate, views.h_up, where, result, up)
         result = gated(result, up, gemm.activation)
+    if views.addend is not None:
+        result += vectors.load(views.addend, where).to(Float32)
     vectors.store(views.out, where, result)
 
 

@@ -59,7 +59,7 @@ def _operands(arguments: Arguments, numbers: Numbers, names: Names, gemm: Gemm, 
 
     def by_weight_row(name: str, kind: str, *more: int) -> cute.Tensor | None:
         """A bias, or with a rank a factor. Its last mode is the expert, if there are experts."""
-        shape = own("rows"), *more, *experts
+        shape = own("n"), *more, *experts
         strides = tuple(own(f"{kind} stride {i}") for i in range(len(shape)))
         return matrices.vector(arguments.get(name), *((shape, strides) if len(shape) > 1 else (*shape, *strides)))
 
@@ -68,17 +68,17 @@ def _operands(arguments: Arguments, numbers: Numbers, names: Names, gemm: Gemm, 
         return vectors.view(*arguments[name], lanes, sizes, (cute.size(lanes), stride)) if name in arguments else None
 
     if paired:
-        h = [by_token("h_gate", own("rows"), own("h stride"), (2, LANES)), None]
+        h = [by_token("h_gate", own("n"), own("h stride"), (2, LANES)), None]
     else:
-        h = [by_token(name, own("rows"), own("h stride")) for name in ("h_gate", "h_up")]
+        h = [by_token(name, own("n"), own("h stride")) for name in ("h_gate", "h_up")]
     return kernel.Operands(
-        x=matrices.matrix(arguments[names.x], (own("x rows"), own("units") * gemm.format.unit), own("x stride")),
+        x=matrices.matrix(arguments[names.x], (own("x rows"), own("k")), own("x stride")),
         codes=tuple(map(codes, names.weights)),
         scales=tuple(map(scales, names.weights)),
         biases=tuple(by_weight_row(name, "b") for name in names.biases),
         u=by_token("u", Int64(gemm.rank), Int64(gemm.rank)),
         factors=tuple(by_weight_row(name, "factor", gemm.rank) for name in names.factors),
-        outputs=(by_token(names.out, own("rows"), own("out stride")), *h),
+        outputs=(by_token(names.out, own("n"), own("out stride")), *h, by_token("addend", own("n"), own("n"))),
         routing=_routing(arguments, numbers, gemm.scheduler),
     )
 

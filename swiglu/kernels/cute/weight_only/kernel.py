@@ -13,15 +13,23 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint8, Uint32, const_expr,
 from cutlass.cute import Tensor
 from cutlass.cute.nvgpu import cpasync
 
-from swiglu.kernels.costs import STEP_BYTES
 from swiglu.kernels.cute import decoding, vectors
 from swiglu.kernels.cute.decoding import FP8
 from swiglu.kernels.cute.gemm import matrices, pipeline, tma
 from swiglu.kernels.cute.gemm.scheduler import from_lane
 from swiglu.kernels.cute.launch import named
-from swiglu.kernels.cute.ptx import kept
-from swiglu.kernels.cute.weight_only import adapter, epilogue, few_tokens, loads, many_tokens, scales, schedulers
-from swiglu.kernels.cute.weight_only.block import BOX_COLUMNS, BOX_UNITS, Block, Gemm, step_units, when
+from swiglu.kernels.cute.ptx import kept, when
+from swiglu.kernels.cute.weight_only import (
+    adapter,
+    epilogue,
+    few_tokens,
+    loads,
+    many_tokens,
+    scales,
+    schedulers,
+    transposed,
+)
+from swiglu.kernels.cute.weight_only.block import BOX_COLUMNS, BOX_UNITS, Block, Gemm, step_units
 from swiglu.kernels.cute.weight_only.schedulers import Task
 from swiglu.kernels.cute.weight_only.tiles import BARRIER_BYTES, Ring
 from swiglu.kernels.grouped import TILE_ROWS
@@ -108,11 +116,11 @@ def product(operands: Operands, block: Block, weight_rows: Any, first_row: Uint3
     total = cute.make_rmem_tensor(many_tokens.instruction(gemm, ring).partition_shape_C((64, ring.tokens)), Float32)
     total.fill(0.0)
     biases = [bias_of(b, row, block.expert) for b, row in zip(both(operands.biases), weight_rows, strict=True)]
-    if gemm.format == FP8:
+    if scales_the_sum := gemm.format == FP8 and not gemm.transposed:
         channel_scales = [cute.make_tensor(vectors.pointer(Float32, address), 1)[0] for address in block.scales]
     (few_tokens if ring.has_few_tokens else many_tokens).accumulate(total, block, coming, gemm, ring)
     cute.arch.sync_threads()  # The epilogue may now take the ring's memory.
-    if gemm.format == FP8:
+    if scales_the_sum:
         by_row(total, lambda value, half: value * channel_scales[half])
     if operands.u is not None:  # Before the loop, this would make ptxas serialise wgmma.
         stacks = [f if block.expert is None else f[None, None, block.expert] for f in both(operands.factors)]
@@ -127,23 +135,34 @@ def product(operands: Operands, block: Block, weight_rows: Any, first_row: Uint3
 def my_block(operands: Operands, task: Task, gemm: Gemm, ring: Ring) -> tuple[Block, list[Uint32]]:
     """The block, and this thread's two rows of the weights."""
     warp, lane = from_lane(cute.arch.warp_idx(), 0), Uint32(cute.arch.thread_idx()[0]) % 32
-    (n, units, _), first = operands.scales[0].shape, task.column_tile * gemm.columns
+    (n, units), first = sizes_of(operands, gemm), task.column_tile * gemm.columns
     rows = [first, first + gemm.columns // 2 if gemm.activation is None else first]
-    my_rows = [cutlass.min(row + 8 * warp + lane // 4, Uint32(n) - 1) for row in rows]
-
     first_unit, steps = part_of_k(Uint32(units), task, gemm, ring)
-    my_scales = [
-        decoding.address(matrix, row, first_unit + lane % 4 * 4, task.expert)
-        for matrix, row in zip(both(operands.scales), my_rows, strict=True)
-    ]
+    if gemm.transposed:
+        columns, my_scales = transposed.my_columns(warp, lane, gemm), operands.scales[0]
+        my_rows = [cutlass.min(first + column, Uint32(n) - 1) for column in columns]
+    else:
+        columns = [half + 8 * warp + lane // 4 for half in (0, gemm.tile.rows // 2)]
+        my_rows = [cutlass.min(row + columns[0], Uint32(n) - 1) for row in rows]
+        my_scales = [
+            decoding.address(matrix, row, first_unit + lane % 4 * 4, task.expert)
+            for matrix, row in zip(both(operands.scales), my_rows, strict=True)
+        ]
     if ring.has_few_tokens:
         lane, my_scales = kept(lane), list(map(kept, my_scales))
     shared = from_lane(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint(), 0)
     barriers = cute.make_ptr(Int64, Int32(shared + shared_bytes(gemm) - BARRIER_BYTES), cutlass.AddressSpace.smem)
-    weights = both(operands.codes), rows, task.expert, my_scales
+    weights = both(operands.codes), rows, task.expert, columns, my_scales
     return Block(
         warp, lane, shared, barriers, operands.x, *weights, first_unit, steps, units - Int32(first_unit)
     ), my_rows
+
+
+def sizes_of(operands: Operands, gemm: Gemm) -> tuple[Int32, Int32]:
+    """N, and K in units."""
+    rows, units, _ = operands.scales[0].shape
+    unit = gemm.format.unit
+    return (units * unit, (rows + unit - 1) // unit) if gemm.transposed else (rows, units)
 
 
 def part_of_k(units: Uint32, task: Task, gemm: Gemm, ring: Ring) -> tuple[Uint32, Uint32]:
@@ -185,10 +204,11 @@ def launch(stream: Any, gemm: Gemm, operands: Operands, tasks: Int64) -> None:
         return tuple(cpasync.make_tiled_tma_atom(load, operands.x, loads.x_box(gemm, ring), box))
 
     x = tuple(loader(gemm.ring(tokens)) for tokens in gemm.tile.tokens)
-    codes = tuple(tma.loader(each, (gemm.tile.rows // 2, STEP_BYTES)) for each in operands.codes)
-    name = f"swiglu_cute_weight_only_{gemm.scheduler}_{'gate_up' if gemm.activation else 'down'}"
+    codes = tuple(tma.loader(each, loads.codes_box(gemm)) for each in operands.codes)
+    kind = "gate_up" if gemm.activation else "dgrad" if gemm.transposed else "down"
+    name = f"swiglu_cute_weight_only_{gemm.scheduler}_{kind}"
     named(name, kernel)(tuple(operands._replace(x=x, codes=codes)), gemm).launch(
-        grid=[gemm.cluster, (operands.scales[0].shape[0] + gemm.columns - 1) // gemm.columns, Int32(tasks)],
+        grid=[gemm.cluster, (sizes_of(operands, gemm)[0] + gemm.columns - 1) // gemm.columns, Int32(tasks)],
         block=[gemm.tile.threads, 1, 1],
         cluster=[gemm.cluster, 1, 1] if gemm.cluster > 1 else None,
         smem=shared_bytes(gemm),

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Uint8, Uint32, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint8, Uint32, cute
 
 from swiglu.kernels.costs import STEP_BYTES
-from swiglu.kernels.cute.decoding import UNIT_BYTES
+from swiglu.kernels.cute import decoding
+from swiglu.kernels.cute.decoding import MXFP4, UNIT_BYTES, WORD_BYTES
 from swiglu.kernels.cute.gemm import pipeline, tma
-from swiglu.kernels.cute.weight_only.block import BOX_COLUMNS, Block, Gemm, step_units, when
+from swiglu.kernels.cute.ptx import copy_or_zeros, when
+from swiglu.kernels.cute.weight_only.block import BOX_COLUMNS, BOX_UNITS, Block, Gemm, step_units
 from swiglu.kernels.cute.weight_only.tiles import Ring
 
 
@@ -43,14 +45,20 @@ def _fill(block: Block, step: Uint32, gemm: Gemm, ring: Ring) -> None:
     in_ring, unit = block.steps_before + step, block.first_unit + step * step_units(ring)
     full, starts_box = pipeline.full(block.barriers, ring, in_ring), step % ring.steps_per_box == 0
     rows = ring.boxes * ring.x_rows + Int32(starts_box) * gemm.tile.rows
-    pipeline.wait_until_empty(block.barriers, ring, in_ring)
-    pipeline.expect_tx(block.barriers, ring, in_ring, rows * STEP_BYTES)
+
+    def load_scales() -> None:
+        _copy_scales(block, unit, scales_in_slot(block, step // ring.steps_per_box, gemm, ring), gemm)
+        pipeline.await_copies(block.barriers, ring, in_ring)
 
     def load_codes() -> None:
-        slot = _slot(block, step // ring.steps_per_box, gemm, ring)
-        for half, (copy, corner) in enumerate(_corners(block, unit)):
-            tma.load(copy, corner, _half_of_codes(slot + half * _half_bytes(gemm), gemm), full)
+        first = slot(block, step // ring.steps_per_box, gemm, ring)
+        for half, (copy, corner) in enumerate(_corners(block, unit, gemm)):
+            tma.load(copy, corner, _half_of_codes(first + half * _half_bytes(gemm), gemm), full)
 
+    pipeline.wait_until_empty(block.barriers, ring, in_ring)
+    if gemm.transposed:
+        when(starts_box, load_scales)
+    pipeline.expect_tx(block.barriers, ring, in_ring, rows * STEP_BYTES)
     when(starts_box, load_codes)
     for box in range(ring.boxes):
         to = tma.at(pointer(x_stage(block, step, ring) + box * ring.box_bytes), gemm.dtype, x_box(gemm, ring))
@@ -73,7 +81,7 @@ def my_units(block: Block, box: Uint32, first: Any, gemm: Gemm, ring: Ring, byte
     The swizzle is an exclusive or, so the distances must be less than the lowest bit of `first`.
     """
     row, swizzle = 8 * block.warp + block.lane // 4, block.lane // 4 * UNIT_BYTES
-    start = (_slot(block, box, gemm, ring) + (row * STEP_BYTES + swizzle + byte)) ^ first * UNIT_BYTES
+    start = (slot(block, box, gemm, ring) + (row * STEP_BYTES + swizzle + byte)) ^ first * UNIT_BYTES
     return lambda half, unit: (start ^ unit * UNIT_BYTES) + half * _half_bytes(gemm)
 
 
@@ -81,8 +89,13 @@ def pointer(address: Uint32) -> cute.Pointer:
     return cute.make_ptr(Uint8, Int32(address), cutlass.AddressSpace.smem, assumed_align=128)
 
 
-def _slot(block: Block, box: Uint32, gemm: Gemm, ring: Ring) -> Uint32:
-    return block.shared + ring.stages * ring.stage_bytes + box % ring.slots * (2 * _half_bytes(gemm))
+def slot(block: Block, box: Uint32, gemm: Gemm, ring: Ring) -> Uint32:
+    return block.shared + ring.stages * ring.stage_bytes + box % ring.slots * ring.slot_bytes(gemm.tile.rows)
+
+
+def codes_box(gemm: Gemm) -> tuple[int, int]:
+    """The rows and bytes of the stored matrix that fill half a slot."""
+    return _half_bytes(gemm) // gemm.stored_width, gemm.stored_width
 
 
 def _half_bytes(gemm: Gemm) -> int:
@@ -90,10 +103,44 @@ def _half_bytes(gemm: Gemm) -> int:
 
 
 def _half_of_codes(address: Uint32, gemm: Gemm) -> cute.Tensor:
-    return tma.at(pointer(address), Uint8, tma.swizzled(Uint8, (gemm.tile.rows // 2, STEP_BYTES)))
+    return tma.at(pointer(address), Uint8, tma.swizzled(Uint8, codes_box(gemm)))
 
 
-def _corners(block: Block, unit: Uint32) -> list[tuple[Any, tuple[Uint32, ...]]]:
-    """For each half of the tile, its copy and the corner of its box of codes."""
-    rest = (unit * UNIT_BYTES,) if block.expert is None else (unit * UNIT_BYTES, block.expert)
-    return [(copy, (row, *rest)) for copy, row in zip(block.codes, block.rows, strict=True)]
+def _corners(block: Block, unit: Uint32, gemm: Gemm) -> list[tuple[Any, tuple[Uint32, ...]]]:
+    """For each half of a slot, its copy and the corner of its box of codes. Transposed, the halves divide K."""
+    corners = [(row, unit * UNIT_BYTES) for row in block.rows]
+    if gemm.transposed:
+        byte = block.rows[0] // gemm.format.unit * UNIT_BYTES
+        corners = [(unit * gemm.format.unit + half * codes_box(gemm)[0], byte) for half in range(2)]
+    expert = () if block.expert is None else (block.expert,)
+    return [(copy, (*corner, *expert)) for copy, corner in zip(block.codes, corners, strict=True)]
+
+
+def scales_in_slot(block: Block, box: Uint32, gemm: Gemm, ring: Ring) -> Uint32:
+    """Transposed codes are followed by `scale_bytes` for each of their stored rows."""
+    return slot(block, box, gemm, ring) + 2 * _half_bytes(gemm)
+
+
+def scale_bytes(gemm: Gemm) -> int:
+    """`cp.async` moves aligned words, and a tile's four scales of MXFP4 may straddle two."""
+    return 2 * WORD_BYTES if gemm.format == MXFP4 else WORD_BYTES
+
+
+def scale_offset(block: Block, row: Uint32, gemm: Gemm) -> Uint32:
+    """Where the first scale lies among a row's bytes. It is the same for every fourth row."""
+    return Uint32(_first_scale(block, row, gemm)) % WORD_BYTES
+
+
+def _first_scale(block: Block, row: Uint32, gemm: Gemm) -> Int64:
+    return decoding.address(block.scales, row, block.rows[0] // gemm.format.unit, block.expert)
+
+
+def _copy_scales(block: Block, unit: Uint32, to: Uint32, gemm: Gemm) -> None:
+    """One warp copies the scales of the box that starts at this unit. Past the end of K, they are zeros."""
+    (all_rows, all_units, _), words = block.scales.shape, scale_bytes(gemm) // WORD_BYTES
+    row, word = unit * gemm.format.unit + block.lane // words, block.lane % words
+    source = (_first_scale(block, row, gemm) & -WORD_BYTES) + Int64(word * WORD_BYTES)
+    in_row = source <= decoding.address(block.scales, row, Uint32(all_units) - 1, block.expert)
+    for below in range(0, BOX_UNITS * gemm.format.unit, 32 // words):
+        mine, exists = to + block.lane * WORD_BYTES + below * scale_bytes(gemm), Int32(row) < all_rows - below
+        copy_or_zeros(mine, source + below * block.scales.stride[0], WORD_BYTES, in_row & exists)

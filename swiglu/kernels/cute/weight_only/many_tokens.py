@@ -16,9 +16,9 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from swiglu.kernels.cute import decoding
 from swiglu.kernels.cute.decoding import MXFP4, Scale
 from swiglu.kernels.cute.gemm import tma
-from swiglu.kernels.cute.ptx import load_vector, load_word, permute
-from swiglu.kernels.cute.weight_only import loads, scales
-from swiglu.kernels.cute.weight_only.block import BOX_COLUMNS, Block, Gemm, step_units, when
+from swiglu.kernels.cute.ptx import load_vector, load_word, permute, when
+from swiglu.kernels.cute.weight_only import loads, scales, transposed
+from swiglu.kernels.cute.weight_only.block import BOX_COLUMNS, Block, Gemm, step_units
 from swiglu.kernels.cute.weight_only.scales import Chunk
 from swiglu.kernels.cute.weight_only.tiles import Ring
 
@@ -53,7 +53,7 @@ def _steps(
 ) -> None:
     """So many of a box's steps, from `first` on."""
     decoder, units = _mxfp4_decoder if gemm.format == MXFP4 else _fp8_decoder, step_units(ring)
-    decode = decoder(block, box, first * units, chunk, gemm, ring)
+    decode = (transposed.decoder if gemm.transposed else decoder)(block, box, first * units, chunk, gemm, ring)
     for i in range(count):
         _step(total, block, box * ring.steps_per_box + first + i, range(i * units, (i + 1) * units), decode, gemm, ring)
 

@@ -20,6 +20,7 @@ from swiglu.kernels.interface import GateUp, Linear, Options, Plan, Refusal, ran
 from swiglu.kernels.launcher import sm_count
 from swiglu.layout import addressable, are_dense, rows
 from swiglu.operands import unpacked
+from swiglu.weight_only import is_transposed
 
 MOST_BLOCKS = 8  # This is the largest cluster that every Hopper takes.
 MOST_TILES = 65535  # A grid's y and z go no further.
@@ -42,7 +43,7 @@ def plan_gate_up(t: GateUp, options: Options) -> Plan[GateUp]:
     return _plan_dense(t, options, GATE_UP)
 
 
-@takes("x", "w", "w_scale", "b", "out", "u", "factor")
+@takes("x", "w", "w_scale", "b", "out", "u", "factor", "addend")
 def plan_linear(t: Linear) -> Plan[Linear]:
     return _plan_dense(t, NO_OPTIONS, LINEAR)
 
@@ -98,12 +99,14 @@ def _plan_launch(
     names, scheduler, tokens, tasks, terms = request
     x, out, h = rows(t[names.x]), rows(t[names.out]), [t.get("h_gate"), t.get("h_up")]
     weights = [(t[name], t[f"{name}_scale"]) for name in names.weights]
-    if isinstance(stored := decoding.stored(x, names.weights[0], weights, transposed=False), Refusal):
+    transposed = names is LINEAR and is_transposed(*weights[0])
+    if isinstance(stored := decoding.stored(x, names.weights[0], weights, transposed), Refusal):
         return stored
     b_strides, factor_strides = (
         _shared_strides([t.get(name) for name in each]) for each in (names.biases, names.factors)
     )
     can_load = addressable(x) and (not rank or (rank % TERMS == 0 and t["u"].data_ptr() % 8 == 0))
+    can_load &= t.get("addend") is None or (t["addend"].is_contiguous() and t["addend"].data_ptr() % 8 == 0)
     if not (can_load and _can_store(out, h, options.layout) and b_strides and factor_strides):
         return CANNOT_IMPLEMENT
 
@@ -114,9 +117,10 @@ def _plan_launch(
         matrices=(tasks or 1) * terms,
         rows=len(weights) * n,
         k=x.shape[1],
-        row_bytes=weights[0][0].shape[-1],
+        row_bytes=math.ceil(x.shape[1] / stored.format.unit) * decoding.UNIT_BYTES,
         most_splits=MOST_BLOCKS // terms,
         sm_count=sm_count(x.device),
+        transposed=transposed,
     )
     tile = tiles.choose(problem)
     tasks = tasks or math.ceil(tokens / tile.tokens[-1])
@@ -131,9 +135,10 @@ def _plan_launch(
         one_token=tokens == 1 and scheduler != "grouped" and tile.tokens == (8,),
         cluster=tile.splits * terms,
         rank=rank,
+        transposed=transposed,
     )
     own = {"x rows": len(x), "x stride": x.stride(0), "out rows": len(out), "out stride": out.stride(0)}
-    own |= {"h stride": 2 * n if options.layout else n, "tasks": tasks}
+    own |= {"n": n, "k": x.shape[1], "h stride": 2 * n if options.layout else n, "tasks": tasks}
     own |= {f"b stride {i}": b_strides[i] for i in range(2)}
     own |= {f"factor stride {i}": factor_strides[i] for i in range(3)}
     config = Config(names, gemm, paired=options.layout == "interleaved" and h[0] is not None)

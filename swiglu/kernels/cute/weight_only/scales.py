@@ -10,7 +10,6 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint32, const_expr, cute
 
-from swiglu.kernels.cute.decoding import MXFP4
 from swiglu.kernels.cute.ptx import ptx
 from swiglu.kernels.cute.weight_only.block import BOX_UNITS, Block, Gemm
 
@@ -30,7 +29,7 @@ def request(block: Block, unit: Uint32, gemm: Gemm) -> Coming:
     """Starts to load the chunk from this unit on."""
     return [
         [ptx(_LOAD_OR_ZERO, 1, (start & -4) + byte, left + (Int32(start) & 3) - byte) for byte in (0, 4)]
-        for start, left in (_mine(block, unit) if gemm.format == MXFP4 else ())
+        for start, left in (_mine(block, unit) if gemm.has_chunks else ())
     ]
 
 
@@ -42,7 +41,7 @@ def before_first(coming: Coming) -> Chunk:
 @cute.jit
 def for_box(block: Block, box: Uint32, chunk: Any, coming: Any, gemm: Constexpr) -> tuple[Any, Any]:
     """The chunk that holds this box's scales, and the one after it. It must be called for each box in turn."""
-    if const_expr(gemm.format == MXFP4):  # noqa: SIM102
+    if const_expr(gemm.has_chunks):  # noqa: SIM102
         if box * BOX_UNITS % CHUNK_UNITS == 0:
             chunk = _receive(block, coming, box * BOX_UNITS)
             coming = request(block, box * BOX_UNITS + CHUNK_UNITS, gemm)

@@ -22,6 +22,7 @@ class Ring(NamedTuple):
     boxes: int  # A step takes this many boxes of x.
     steps_per_box: int  # A box of codes lasts for this many steps.
     stages: int  # There is room for this many steps of x.
+    scales_bytes: int  # Each box of codes is followed by this much room for its scales.
 
     @property
     def has_few_tokens(self) -> bool:
@@ -41,8 +42,11 @@ class Ring(NamedTuple):
     def stage_bytes(self) -> int:
         return math.ceil(self.boxes * self.box_bytes / 1024) * 1024
 
+    def slot_bytes(self, rows: int) -> int:
+        return rows * STEP_BYTES + self.scales_bytes
+
     def size(self, rows: int) -> int:
-        return self.stages * self.stage_bytes + self.slots * rows * STEP_BYTES
+        return self.stages * self.stage_bytes + self.slots * self.slot_bytes(rows)
 
 
 class Tile(NamedTuple):
@@ -64,21 +68,22 @@ class Tile(NamedTuple):
     def rows(self) -> int:
         return 64 * self.warpgroups
 
-    def ring(self, tokens: int, x_rows: int, boxes_per_codes: int) -> Ring:
+    def ring(self, tokens: int, x_rows: int, boxes_per_codes: int, scales_bytes: int) -> Ring:
         """The deepest ring that fits, up to `depth`, with the longest steps that leave it enough stages."""
         if tokens <= FEW_TOKENS:
             lengths, fewest_stages = [boxes_per_codes], 2
         else:
             lengths, fewest_stages = [n for n in (4, 2, 1) if n <= min(max(128 // tokens, 1), boxes_per_codes)], 3
         rings = (
-            Ring(tokens, x_rows, boxes, boxes_per_codes // boxes, stages)
+            Ring(tokens, x_rows, boxes, boxes_per_codes // boxes, stages, scales_bytes)
             for boxes in lengths
             for stages in range(MOST_STAGES, fewest_stages - 1, -1)
-            if stages * boxes % boxes_per_codes == 0
-            and stages <= max(self.depth * boxes_per_codes // boxes, fewest_stages)
+            if stages <= max(self.depth * boxes_per_codes // boxes, fewest_stages)
         )
         room = SM_BYTES // self.blocks - RESERVED_BYTES - BARRIER_BYTES
-        return next(ring for ring in rings if ring.size(self.rows) <= room)
+        fitting = [ring for ring in rings if ring.size(self.rows) <= room]
+        # A lap of whole boxes of codes is best, since the unrolled loop then knows more of its addresses.
+        return next((ring for ring in fitting if ring.stages % ring.steps_per_box == 0), fitting[0])
 
 
 # Each is for up to its own number of tokens.
@@ -106,14 +111,20 @@ class Problem(NamedTuple):
     row_bytes: int
     most_splits: int
     sm_count: int
+    transposed: bool = False
 
 
 def choose(problem: Problem) -> Tile:
+    def serves(tile: Tile) -> bool:
+        """Only wgmma's loop takes transposed weights, and only two warpgroups' rows make a width that TMA swizzles."""
+        return not problem.transposed or (tile.tokens[0] > FEW_TOKENS and tile.warpgroups == 2)
+
     if problem.is_grouped:
-        is_large = problem.tokens >= 256 and problem.k >= 2048
-        return LARGE_GROUPS if is_large else next(tile for most, tile in GROUPED.items() if problem.tokens <= most)
-    tile = next((tile for tile in DENSE if problem.tokens <= tile.tokens[0]), None)
-    return _with_splits(tile or min(LONG, key=lambda tile: _time(tile, problem)), problem)
+        if problem.tokens >= 256 and problem.k >= 2048:
+            return LARGE_GROUPS
+        return next(tile for most, tile in GROUPED.items() if problem.tokens <= most and serves(tile))
+    tile = next((tile for tile in filter(serves, DENSE) if problem.tokens <= tile.tokens[0]), None)
+    return _with_splits(tile or min(filter(serves, LONG), key=lambda tile: _time(tile, problem)), problem)
 
 
 def _clusters(tile: Tile, problem: Problem) -> int:
