@@ -1,14 +1,10 @@
 """Every tile of the Hopper GEMMs, whether or not the cost model would pick it at a test's size."""
 
 import contextlib
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
+from contract import sanitizer
 from contract.harness import GPT_OSS, Op, launches, leaves, ops, verify
 from flex.harness import E4M3, E5M2, assert_quantised, layouts
 from flex.test_functions import Call
@@ -97,13 +93,7 @@ def test_the_default_takes_its_kernels_for_many_tokens_and_tritons_for_few():
     assert kernels(1)[0] == "swiglu_gate_up_decode"
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("tool", sanitizer.TOOLS)
 def test_the_sanitizer_finds_nothing(tool):
-    program = [sys.executable, str(Path(__file__).with_name("ragged.py"))]
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *program]
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has bounds of its own
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stdout[:3000] + result.stderr[-1000:]
     gemms = len(tiles.GATE_UP) + len(tiles.DOWN_BACKWARD) + len(tiles.GATE_UP_FP8) + 4  # Four have an adapter.
-    assert f"{6 + 2 * gemms} launches" in result.stdout
+    assert f"{6 + 2 * gemms} launches" in sanitizer.output_of(tool, "cute.ragged")

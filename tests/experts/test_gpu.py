@@ -1,14 +1,10 @@
 """What only a GPU can show: real shapes, graphs, waits, memory, and reads out of bounds."""
 
 import contextlib
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
+from contract import sanitizer
 from contract.harness import assert_same, assert_same_in_a_graph, leaves, randn, step
 
 from swiglu.bench.timing import step_memory
@@ -205,18 +201,6 @@ def test_stacks_of_more_than_two_billion_elements(backend, layer):
 
 
 @kernels
-@pytest.mark.parametrize("tool", [None, "memcheck", "racecheck"])
+@pytest.mark.parametrize("tool", [None, *sanitizer.TOOLS])
 def test_ragged_groups_in_poisoned_buffers_under_the_sanitizer(backend, tool):
-    command = [sys.executable, "-m", "experts.ragged", backend]
-    if tool:
-        if not shutil.which("compute-sanitizer"):
-            pytest.skip("needs compute-sanitizer")
-        options = "--error-exitcode", "1", "--report-api-errors", "no"
-        command = ["compute-sanitizer", "--tool", tool, *options, *command]
-    tests = Path(__file__).parents[1]
-    path = os.pathsep.join([str(tests), str(tests.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
-    # Without the caching allocator, each tensor has bounds of its own.
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": path}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stdout[:3000] + result.stderr[-1000:]
-    assert "9 steps are finite" in result.stdout
+    assert "9 steps are finite" in sanitizer.output_of(tool, "experts.ragged", backend)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from contract import sanitizer
 from contract.harness import assert_same_in_a_graph, launches
 
 from swiglu.kernels import backends
@@ -51,3 +52,10 @@ def test_layers_that_overlap_by_pdl_give_what_they_give_one_at_a_time(kind, toke
         return outputs
 
     assert_same_in_a_graph(chain)
+
+
+@pytest.mark.parametrize(("backend", "tool"), [*(("cute", tool) for tool in sanitizer.TOOLS), ("triton", "memcheck")])
+@pytest.mark.parametrize("kind", ["mlp", "experts"])
+@formats
+def test_the_sanitizer_finds_nothing(backend, tool, kind, format):
+    assert "4 calls are finite" in sanitizer.output_of(tool, "mxfp4.ragged", backend, format, kind)
