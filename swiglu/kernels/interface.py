@@ -211,7 +211,7 @@ class Backend(Protocol):
         return _NO_KERNEL
 
     def linear(self, operands: Linear) -> Plan[Linear]:
-        """The planners are in triton/gemm/linear.py, cute/weight_only/planners.py and cute/gemm/dgrad.py."""
+        """The planners are in triton/gemm/linear.py and cute/weight_only/planners.py."""
         return _NO_KERNEL
 
     def quantize(self, operands: Quantize, options: Options) -> Plan[Quantize]:

@@ -1,4 +1,4 @@
-"""The values of Hopper's backward GEMMs on quantised weights, against float64."""
+"""The values of the down projection's fused backward on a Hopper, with quantised weights, against float64."""
 
 import pytest
 import torch
@@ -10,10 +10,10 @@ from contract.harness import exact, pack, randn
 
 from cute import quantised
 from cute.quantised import FP8, FP8_HALF, MXFP4, Case, Projection, assert_rounded, poisoned, run, strided
-from swiglu.kernels import grouped
-from swiglu.kernels.cute.gemm import dgrad, down_backward, grouped_tiles, tiles
+from swiglu.kernels import costs, grouped
+from swiglu.kernels.cute.gemm import down_backward, tiles
 from swiglu.kernels.cute.gemm import grouped as grouped_gemms
-from swiglu.kernels.interface import DownBackward, Linear, Options, Refusal
+from swiglu.kernels.interface import DownBackward, Refusal
 
 pytestmark = quantised.needs_hopper
 COOPERATIVE, PING_PONG = "cooperative", "ping_pong"
@@ -36,36 +36,9 @@ def cases(shapes, *every):
 @pytest.fixture
 def case(request, monkeypatch):
     """A planner that has a choice takes the case's kind of tile, since that costs nothing."""
-    for table in (tiles.QUANTIZED, grouped_tiles.QUANTIZED):
-        monkeypatch.setitem(table, next(t for t in table if t.ping_pong == (request.param.tile == PING_PONG)), 0)
+    chosen = next(tile for tile in tiles.QUANTIZED if tile.ping_pong == (request.param.tile == PING_PONG))
+    monkeypatch.setitem(tiles.QUANTIZED, chosen, 0)
     return request.param
-
-
-PLAIN = [Case(format, tile) for format in (MXFP4, FP8) for tile in (COOPERATIVE, PING_PONG)]
-ADAPTED = [
-    Case(MXFP4, COOPERATIVE, rank=48),
-    Case(MXFP4, PING_PONG, rank=16),
-    Case(FP8, PING_PONG, rank=96, per_tensor=True),
-    Case(FP8_HALF, COOPERATIVE, rank=16),
-]
-
-
-@pytest.mark.parametrize("has_addend", [False, True])
-@cases(SHAPES, *PLAIN[:3], *ADAPTED)
-def test_dgrad(case, shape, has_addend):
-    m, n, k = shape[0], case.ragged(shape[1]), shape[2]
-    p, x, out = Projection(case, (n, k), m, transposed=True), strided(case, m, k), poisoned(case.dtype, m, n)
-    addend = randn(m, n, dtype=case.dtype) if has_addend else None
-    run(dgrad.plan_dgrad, Linear(x, p.w, p.scale, None, out, p.u, p.factor, addend))
-    assert_rounded(out, p(x) + addend if has_addend else p(x))
-
-
-@cases(GROUPS[:-1], *PLAIN, *ADAPTED)
-def test_grouped_dgrad(case, shape):
-    def launch(operands):
-        run(grouped_gemms.plan_linear, operands, Options(None, None))
-
-    quantised.check_grouped_linear(case, shape[0], case.ragged(shape[1]), shape[2], launch, transposed=True)
 
 
 class Backward:
@@ -131,24 +104,29 @@ def test_grouped_down_backward(case, shape):
         assert ((partials[:rows] - terms.sum(2)).abs() <= bound).all() and partials[rows:].isnan().all()
 
 
-@cases([(40, 328)], *PLAIN, Case(FP8_HALF, PING_PONG))
+@cases([(40, 328)], Case(MXFP4, COOPERATIVE), *(Case(format, PING_PONG) for format in (MXFP4, FP8, FP8_HALF)))
 def test_every_code_under_every_scale(case, shape):
-    """A column of the stored matrix has one code. Those that share a scale lie in one row, and the rows are random."""
-    (tokens, k), (code, scale) = shape, quantised.every_code_and_scale(case)
-    values, which = scale.unique(return_inverse=True)
-    code, which = (t[which.argsort()].repeat_interleave(2) for t in (code, which))  # A scale now has whole units.
-    rows = torch.randperm(k)[: len(values)]
-    codes = torch.zeros(k, len(code), dtype=torch.uint8)
-    codes[rows[which], torch.arange(len(code))] = code
-    if case.format == MXFP4:
-        scales = torch.randint(128, (k, len(values)), dtype=torch.uint8).scatter(0, rows[None], values[None])
-    else:
-        scales = torch.ones(k, 1).scatter(0, rows[:, None], values[:, None])
-    quantised.check_decodes_exactly(case, codes, scales, tokens, lambda t: run(dgrad.plan_dgrad, t), transposed=True)
+    """With gate at 32 and up at 1, the gradient of gate is dy itself."""
+
+    def launch(t):
+        gate, up, d_up = torch.full_like(t.out, 32), torch.ones_like(t.out), torch.empty_like(t.out)
+        operands = DownBackward(t.x, t.w.T, gate, up, t.out, d_up, None, w_down_scale=t.w_scale.T)
+        run(down_backward.plan_down_backward, operands, case.options)
+
+    codes, scales = quantised.every_code_in_a_column(case, shape[1])
+    quantised.check_decodes_exactly(case, codes, scales, shape[0], launch, transposed=True)
 
 
-@pytest.mark.parametrize("k, transposed, reason", [(248, True, "needs a K"), (256, False, "other axis")])
-def test_dgrad_refuses(k, transposed, reason):
-    p = Projection(Case(MXFP4, PING_PONG), (64, k), 3, transposed)
-    plan = dgrad.plan_dgrad(Linear(randn(3, k), p.w, p.scale, None, randn(3, 64)))
+@pytest.mark.parametrize(
+    "case, tokens, k, only_if_faster, reason",
+    [
+        (Case(MXFP4, PING_PONG), 3, 248, False, "needs a K"),
+        (Case(MXFP4, PING_PONG), 3, 256, True, costs.SLOWER.reason),
+        (Case(FP8, PING_PONG), 600, 256, True, costs.SLOWER.reason),
+    ],
+    ids=str,
+)
+def test_down_backward_refuses(case, tokens, k, only_if_faster, reason):
+    operands = DownBackward(**Backward(case, (64, k), tokens).fields)
+    plan = down_backward.plan_down_backward(operands, case.options._replace(only_if_faster=only_if_faster))
     assert isinstance(plan, Refusal) and reason in plan.reason

@@ -38,6 +38,7 @@ TILES = {
     "64/2": Tile((64,), 2, 2, 2),
     "128": Tile((128,), 2, 1, 1),
     "192/2": Tile((192,), 2, 1, 2),
+    "160x3": Tile((160,), 3, 1, 1),
     "256": Tile((256,), 2, 1, 1),
     "8to32/2": Tile((8, 16, 32), 4, 1, 2),
     "16to128": Tile((16, 48, 64, 96, 128), 2, 2, 1),
@@ -68,11 +69,11 @@ def case(request, monkeypatch):
 
 
 def simulate(launcher, operands, addresses):
-    """While the kernel before it still runs, a kernel may read the routing only if that one is the same call's."""
+    """A kernel may read the routing or weights during the kernel before it only if that one is the same call's."""
     early, allowed = simulator.launch(launcher, operands, addresses), [set()]
     if isinstance(operands, grouped.DecodeExperts):
-        allowed.append({"index", "weights"})
-    elif isinstance(operands, grouped.GroupedGateUp):
+        allowed.append({"index", "weights", "w_down", "w_down_scale"})
+    elif isinstance(operands, grouped.GroupedGateUp) and operands.tokens is None:
         allowed = [{"tile_count", "tiles"}]
     assert all(read <= theirs for read, theirs in zip(early, allowed, strict=True))
 
@@ -90,7 +91,7 @@ LINEAR = [Case(format, tile) for format in (MXFP4, FP8) for tile in TILES] + [
     LINEAR,
     SHAPES,
     (Case(MXFP4, "8/2", "float32", rank=48), (1, 68, 2336)),
-    (Case(MXFP4, "256"), (19, 68, 320)),
+    (Case(MXFP4, "160x3"), (19, 68, 320)),
     (Case(FP8, "32/3", "float32", rank=48, per_tensor=True), (35, 132, 1184)),
 )
 def test_linear(case, shape):
@@ -140,6 +141,7 @@ GATE_UP = [
     Case(MXFP4, "16/3", "float32", rank=48, layout="interleaved", saves=True),
     Case(MXFP4, "192/2", "both", rank=16, layout="up_gate", saves=True),
     Case(MXFP4, "8to32/2"),
+    Case(MXFP4, "160x3", "both", layout="gate_up", saves=True),
     Case(MXFP4, "16to128", "both", rank=48, layout="gate_up", saves=True),
     Case(FP8, "chosen", per_tensor=True),
     Case(FP8, "8/2", "both", layout="gate_up"),
@@ -175,7 +177,7 @@ GROUPED_GATE_UP = [
 ]
 
 
-@cases(GROUPED_GATE_UP, GROUPS, (Case(MXFP4, "64/2", layout="up_gate"), GROUPS[2]))
+@cases(GROUPED_GATE_UP, GROUPS, (GROUPED_GATE_UP[3], GROUPS[2]), (GROUPED_GATE_UP[0], GROUPS[0]))
 def test_grouped_gate_up(case, shape):
     sizes, n, k = *shape[:2], case.ragged(shape[2])
     (r, experts), slots = quantised.routed(sizes), sum(sizes) + quantised.SPARE_SLOTS
@@ -256,6 +258,7 @@ OTHER_CHOICES = [(Case(MXFP4, "8"), (8, 96, 160)), (Case(FP8, "32/3"), (1, 160, 
     DECODE,
     [(4, 160, 96), (4, 288, 1184), *[(4, 2880, 2880)] * ON_GPU],
     (DECODE[1], (3, 96, 320)),
+    (DECODE[0], (2, 96, 160)),
     *OTHER_CHOICES * RUNS_ALL,
 )
 def test_decode(case, shape):
@@ -330,10 +333,16 @@ def test_decode_refuses_more_experts_than_a_cluster_has_blocks():
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("format", [decoding.MXFP4, decoding.FP8], ids=["MXFP4", "FP8"])
 def test_every_tile_that_is_chosen_fits_an_sm(format, transposed):
-    sizes = (False, True), (1, 9, 17, 33, 65, 129, 300, 9000), (4, 512, 4096, 28672), (32, 2880, 14336), (78, 132)
+    sizes = (
+        ("dense", "grouped"),
+        (1, 9, 17, 33, 65, 129, 300, 400, 9000),
+        (4, 512, 4096, 28672),
+        (32, 2880, 14336),
+        (78, 132),
+    )
     chosen = {
-        tiles.choose(tiles.Problem(is_grouped, tokens, 1, rows, k, k * 16 // format.unit, 8, sm_count, transposed))
-        for is_grouped, tokens, rows, k, sm_count in itertools.product(*sizes)
+        tiles.choose(tiles.Problem(scheduler, tokens, 1, rows, k, k * 16 // format.unit, 8, sm_count, transposed))
+        for scheduler, tokens, rows, k, sm_count in itertools.product(*sizes)
     }
     for tile in chosen:
         size = kernel.shared_bytes(Gemm(None, format, tile, None, "dense", False, tile.splits, 0, transposed))

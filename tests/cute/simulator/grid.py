@@ -25,7 +25,7 @@ class Grid:
         self.ordering, self.has_waited, self.read_early = self.shared.ordering, np.zeros(self.count, bool), set()
         # Each warp counts the groups of wgmma that it has committed. What they read is listed until it waits for them.
         self.committed, self.in_flight = np.zeros(self.count // 32, int), []
-        self.copies = []  # These are the `cp.async` that no barrier waits for yet.
+        self.copies = {}  # These are each warp's `cp.async` that no barrier waits for yet.
         # These instructions wait until so many threads have reached them.
         self.teams = dict.fromkeys(("shfl", "vote", "elect", "mma", "ldmatrix", "tma", "wait", "syncwarp"), 32)
         self.teams |= {"wgmma": 128, "bar": threads, "barrier": threads * cluster}
@@ -184,16 +184,18 @@ class Grid:
             exists, data = self.machine.read(is_absent) == 0, np.zeros((len(warps), int(size)), np.uint8)
             if exists.any():
                 data[exists] = self._load(self._address(source)[exists], int(size))
-            return self.copies.append((warps, self._address(to) % 2**32, data))
-        assert "noinc" not in instruction.modifiers
+            for warp in np.unique(warps):
+                self.copies.setdefault(warp, []).append((self._address(to)[warps == warp] % 2**32, data[warps == warp]))
+            return
         addresses = self._address(instruction.target)[::32] % 2**32
         barriers = {warp: self.ordering.barrier(warp, at) for warp, at in zip(warps[::32], addresses, strict=True)}
-        assert not any(barrier.arrivals for barrier in barriers.values()), "the phase may have ended"
-        copies, self.copies = self.copies, []
-        for theirs, to, data in copies:
-            for warp in np.unique(theirs):
-                mine = theirs == warp
-                self.shared.write(theirs[mine], to[mine], data[mine], barriers[warp])
+        arrives = "noinc" in instruction.modifiers
+        assert arrives or not any(barrier.arrivals for barrier in barriers.values()), "the phase may have ended"
+        for warp, barrier in barriers.items():
+            for to, data in self.copies.pop(warp, ()):
+                self.shared.write(np.full(len(to), warp), to, data, barrier)
+        for warp, at in zip(warps.tolist() * arrives, addresses.repeat(32).tolist(), strict=False):
+            self.ordering.arrive(warp, at, 0)
 
     def op_mapa(self, instruction):
         address, rank = map(self.machine.read, instruction.sources)

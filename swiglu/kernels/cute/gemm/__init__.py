@@ -17,8 +17,7 @@ The experts' grouped GEMMs plug these parts into the same loop:
 - `plain.py`: the epilogue that only stores.
 - `grouped.py` and `grouped_wgrad.py`: the GEMMs, and their planners.
 
-With quantised weights, forward is in `../weight_only/`, and backward adds these:
+The GEMMs on quantised weights are in `../weight_only/`, but for the down projection's fused backward:
 
 - `decoder.py`: the loader that decodes Wᵀ into the stages.
-- `dgrad.py`: the dense GEMM that takes cuBLAS's place.
 """

@@ -1,8 +1,8 @@
-"""Loads Wᵀ for dgrad from quantised weights: a fourth warpgroup decodes them into the stage that TMA would have filled.
+"""Loads Wᵀ from quantised weights: a fourth warpgroup decodes them into the stage that TMA would have filled.
 
-wgmma can transpose what it reads from shared memory, but not what it takes from registers, so dgrad cannot decode as
-forward does. In return, the consumers and their epilogues do not know the difference. A step is 64 rows of the stored
-matrix. Their codes are copied a few steps ahead, across the ends of tiles too, into a ring of the decoder's own.
+That costs more than decoding in registers, as `weight_only/` does. In return the consumers do not know the difference,
+so the down projection's backward keeps its long epilogue, hidden by ping-pong. A step is 64 rows of the stored matrix.
+Their codes are copied a few steps ahead, across the ends of tiles too, into a ring of the decoder's own.
 """
 
 from collections.abc import Sequence

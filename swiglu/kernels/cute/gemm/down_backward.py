@@ -186,6 +186,8 @@ def plan_down_backward(operands: DownBackward, options: Options) -> Plan[DownBac
         tile, format = costs.fastest(problem, tiles.DOWN_BACKWARD, costs.rival(options)), None
     elif isinstance(stored := decoder.stored(d_out, "w_down", t.w_down.T, t.w_down_scale.T), Refusal):
         return stored
+    elif options.only_if_faster and (stored.format == decoding.FP8 or problem.m <= tiles.UNFUSED_QUANTIZED_TOKENS):
+        return costs.SLOWER
     else:
         format, numbers = stored.format, numbers | stored.numbers
         tile = tiles.for_quantized(problem, format == decoding.FP8)

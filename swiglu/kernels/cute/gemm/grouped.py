@@ -2,7 +2,7 @@
 
 They are the dense main loop and epilogues under `RaggedRows`. Those that read x or d_out gather it, in their loads or,
 for a wide output, beforehand. Weights are read where they lie, whichever of their last two dimensions is contiguous.
-The two dgrads also take quantised weights, whose forward is in `weight_only/`.
+The down projection's dgrad also takes quantised weights. The other GEMMs on those are in `weight_only/`.
 """
 
 import functools
@@ -41,7 +41,6 @@ class Config(NamedTuple):
     epilogue: Any  # It is the epilogue's own config.
     k_major: bool
     rank: int
-    format: decoding.Format | None
 
 
 def launch(
@@ -99,7 +98,7 @@ def gate_up_host(stream: Any, arguments: Arguments, numbers: Numbers, both: Conf
 def linear_host(stream: Any, arguments: Arguments, numbers: Numbers, both: Config) -> None:
     tile, n = both.epilogue, numbers["n"]
     gemm = plain.gemm(arguments["x"].dtype, tile, tile.n if both.k_major else MN_PIECE, both.k_major)
-    gemm = gemm._replace(rank=both.rank, format=both.format)
+    gemm = gemm._replace(rank=both.rank)
     out = output(arguments["out"], numbers["rows"], n, n, plain.width(tile))
     launch("linear", stream, arguments, numbers, gemm, "x", ["w"], out)
 
@@ -155,16 +154,13 @@ def plan_gate_up(t: GroupedGateUp, options: Options) -> Plan[GroupedGateUp]:
     return _with_gather(plan, t, len(t.y), columns, stack)
 
 
-@takes(*GroupedLinear._fields)
+@takes(*without_scales(GroupedLinear))
 def plan_linear(t: GroupedLinear, options: Options) -> Plan[GroupedLinear]:
-    if isinstance(stack := _stack(t.x, "w", t.w, t.w_scale, t.out), Refusal):
+    if isinstance(stack := _stack(t.x, "w", t.w, None, t.out), Refusal):
         return stack
     if not matrices.can_adapt(t.u, t.factor):
         return matrices.CANNOT_GROUP
-    if stack.format:
-        tile = grouped_tiles.for_quantized(stack.n)
-    else:
-        tile = grouped_tiles.for_linear(stack.n, stack.k, len(t.out) / stack.experts)
+    tile = grouped_tiles.for_linear(stack.n, stack.k, len(t.out) / stack.experts)
     return _launcher(linear_host, tile, None, stack, len(t.out), {}, t)
 
 
@@ -198,7 +194,7 @@ def _launcher(
     extra: dict[str, int],
     operands: Any,
 ) -> CuteLauncher:
-    x, config = operands[0], Config(epilogue, stack.k_major, rank_of(operands), stack.format)
+    x, config = operands[0], Config(epilogue, stack.k_major, rank_of(operands))
     numbers = {"blocks": sm_count(x.device), "rows": rows, "n": stack.n, "k": stack.k, "experts": stack.experts}
     numbers |= {"most tiles": grouped.most_tiles(rows, stack.experts), "x stride": x.stride(0)}
     return CuteLauncher(host, config, operands, layout, numbers | stack.numbers | extra)

@@ -16,7 +16,6 @@ MEDIUM_GROUPS = {_WIDE._replace(stages=4): 1.0, _COOPERATIVE: 1.07, _NARROW: 1.2
 LARGE_GROUPS = {_WIDE: 1.0, _COOPERATIVE: 1.07, _NARROW: 1.2}
 LONG_K = {_COOPERATIVE: 1.0, _WIDE: 1.0}  # The epilogue that ping-pong would hide is then a small share.
 DOWN_BACKWARD = {_WIDE._replace(stages=4): 1.0, _NARROW: 1.2}  # A fifth stage would take the L1 that its loads need.
-QUANTIZED = {Tile(64, 256, 3, ping_pong=False, codes_bytes=40 * 1024): 1.0, QUANTIZED_PING_PONG: 1.1}
 SHORT_WGRAD, LONG_WGRAD = {_WIDE: 1.0, _TALL: 0.93}, {_WIDE: 1.0, _TALL: 1.03}
 LARGEST_COPY = 2**34  # So many elements take 32 GiB, which is too much to spend on speed.
 
@@ -34,10 +33,6 @@ def for_groups(n: int, mean_rows: float, multiple: int = 1) -> Tile:
 
 def for_linear(n: int, k: int, mean_rows: float) -> Tile:
     return _fastest(LONG_K, 1, n) if k >= 8192 and mean_rows > 64 else for_groups(n, mean_rows)
-
-
-def for_quantized(n: int) -> Tile:
-    return _fastest(QUANTIZED, 1, n)
 
 
 def gathers_first(rows: int, n: int, k: int, experts: int) -> bool:

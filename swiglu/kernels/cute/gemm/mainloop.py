@@ -51,11 +51,6 @@ class Gemm(NamedTuple):
         return {name for name in (self.gathered, "weights" if self.format else None) if name}
 
     @property
-    def instruction_n(self) -> int:
-        """With a decoder, a thread starts with 128 registers, and ptxas wants every instruction to fit in those."""
-        return self.tile.n // 2 if self.format and self.tile.n > 192 else self.tile.n
-
-    @property
     def k_step(self) -> int:
         return STEP_BYTES * 8 // self.dtype.width
 
@@ -221,7 +216,7 @@ def instruction(gemm: Gemm, add: bool = True) -> cute.TiledMma:
     """wgmma of 64 tokens, n columns and 32 bytes of K, which adds to its accumulator or overwrites it."""
     dtype = gemm.dtype
     majors = [OperandMajorMode.K if k_major else OperandMajorMode.MN for k_major in (gemm.x_k_major, gemm.k_major)]
-    rest = Float32, (SLAB, gemm.instruction_n, gemm.k_step // 4), warpgroup.OperandSource.SMEM, *majors
+    rest = Float32, (SLAB, gemm.tile.n, gemm.k_step // 4), warpgroup.OperandSource.SMEM, *majors
     operation = warpgroup.MmaF8Op(dtype, dtype, *rest) if dtype.width == 8 else warpgroup.MmaF16BF16Op(dtype, *rest)
     mma = cute.make_tiled_mma(operation)
     mma.set(warpgroup.Field.ACCUMULATE, add)

@@ -70,6 +70,8 @@ DOWN_BACKWARD = (
 # These leave registers for a warpgroup that decodes. Each has its relative time per element of the output.
 QUANTIZED_PING_PONG = Tile(128, 128, 5, ping_pong=True, codes_bytes=20 * 1024)
 QUANTIZED = {Tile(128, 128, 4, ping_pong=False, codes_bytes=10 * 1024): 1.0, QUANTIZED_PING_PONG: 1.15}
+# Up to here in MXFP4, and always in FP8, `weight_only/` and then the elementwise kernel are faster.
+UNFUSED_QUANTIZED_TOKENS = 512
 
 
 def for_quantized(problem: Problem, is_fp8: bool) -> Tile:

@@ -1,4 +1,4 @@
-"""out = x·Wᵀ + b, or act(x·Wgᵀ + bg) · (x·Wuᵀ + bu), on quantised weights that are packed along K.
+"""out = x·Wᵀ + b, or act(x·Wgᵀ + bg) · (x·Wuᵀ + bu), on quantised weights. The first also serves dgrad.
 
 A thread block takes some rows of the weights, and as few tokens as its task has, so a short group costs only the time
 to read and decode its expert. If there are too few rows to occupy every SM, the blocks of a cluster divide K.
@@ -23,6 +23,7 @@ from swiglu.kernels.cute.weight_only import (
     adapter,
     epilogue,
     few_tokens,
+    gather,
     loads,
     many_tokens,
     scales,
@@ -38,7 +39,7 @@ from swiglu.kernels.grouped import TILE_ROWS
 class Operands(NamedTuple):
     """Each sequence of weights has gate and up, or just one."""
 
-    x: Any  # The kernel gets a `tma.Copy` of this matrix for each of the tile's numbers of tokens.
+    x: Any  # The kernel gets a `Block.x` for each of the tile's numbers of tokens.
     codes: Sequence[Any]  # It gets one for each of these.
     scales: Sequence[Tensor]  # These are from `decoding.bytes_of`.
     biases: Sequence[Tensor | None]
@@ -51,14 +52,14 @@ class Operands(NamedTuple):
 @cute.kernel
 def kernel(flat: Any, gemm: Constexpr) -> None:
     if cute.arch.thread_idx()[0] == 32:
-        prefetch_descriptors(Operands(*flat))
+        prefetch_descriptors(Operands(*flat), gemm)
     if const_expr(not gemm.starts_early):
         cute.arch.griddepcontrol_wait()
     dispatch(Operands(*flat), gemm)
 
 
-def prefetch_descriptors(operands: Operands) -> None:
-    for atom, _ in (*operands.codes, *operands.x):
+def prefetch_descriptors(operands: Operands, gemm: Gemm) -> None:
+    for atom, _ in (*operands.codes, *(() if gemm.gathers else operands.x)):
         cpasync.prefetch_descriptor(atom)
 
 
@@ -75,17 +76,21 @@ def dispatch(operands: Operands, gemm: Gemm) -> None:
 
 def run(operands: Operands, task: Task, gemm: Gemm, ring: Ring) -> None:
     block, weight_rows = my_block(operands, task, gemm, ring)
-    pipeline.create(block.barriers, ring.stages, 1, gemm.tile.warps)
-    if gemm.starts_early:
+    pipeline.create(block.barriers, ring.stages, loads.producers(gemm), gemm.tile.warps)
+    if gemm.starts_early and not gemm.tile.preloads:
         cute.arch.griddepcontrol_wait()
-    # After a grid of one wave, an early start measured slower: the next blocks land unevenly, in the gaps.
-    if gemm.scheduler == "grouped":
+    if gemm.tile.triggers or gemm.scheduler == "grouped":
         cute.arch.griddepcontrol_launch_dependents()
 
     def tile_of_tokens(i: Uint32) -> None:
         row = task.first_row + i * ring.tokens
         here = block._replace(x_row=task.x_row + i * ring.tokens, steps_before=i * block.steps)
-        total = product(operands, here, weight_rows, row, gemm, ring)
+        before_x = cute.arch.griddepcontrol_wait if gemm.tile.preloads else None
+        if gemm.gathers:
+            before_x = functools.partial(gather.list_tokens, here, task.end_row, ring)
+        coming = scales.request(here, Uint32(0), gemm)
+        loads.start(here, gemm, ring, before_x)
+        total = product(operands, here, coming, weight_rows, row, gemm, ring)
         if task.weight is not None:
             by_row(total, lambda value, half: Float32(cutlass.select_(task.present, value * task.weight, Float32(0))))
         epilogue.share(total, block, gemm)
@@ -109,10 +114,11 @@ def each_tile(count: Uint32, body: Constexpr, gemm: Constexpr) -> None:
         epilogue.meet(gemm)
 
 
-def product(operands: Operands, block: Block, weight_rows: Any, first_row: Uint32, gemm: Gemm, ring: Ring) -> Tensor:
+def product(
+    operands: Operands, block: Block, coming: Any, weight_rows: Any, first_row: Uint32, gemm: Gemm, ring: Ring
+) -> Tensor:
     """This block's part of the sum. The block that has the start of K adds the adapter and the biases."""
-    coming, leads = scales.request(block, Uint32(0), gemm), block.first_unit == 0
-    loads.start(block, gemm, ring)
+    leads = block.first_unit == 0
     total = cute.make_rmem_tensor(many_tokens.instruction(gemm, ring).partition_shape_C((64, ring.tokens)), Float32)
     total.fill(0.0)
     biases = [bias_of(b, row, block.expert) for b, row in zip(both(operands.biases), weight_rows, strict=True)]
@@ -152,10 +158,9 @@ def my_block(operands: Operands, task: Task, gemm: Gemm, ring: Ring) -> tuple[Bl
         lane, my_scales = kept(lane), list(map(kept, my_scales))
     shared = from_lane(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint(), 0)
     barriers = cute.make_ptr(Int64, Int32(shared + shared_bytes(gemm) - BARRIER_BYTES), cutlass.AddressSpace.smem)
+    memory = shared, barriers, shared + (shared_bytes(gemm) - gemm.tile.tail_bytes)
     weights = both(operands.codes), rows, task.expert, columns, my_scales
-    return Block(
-        warp, lane, shared, barriers, operands.x, *weights, first_unit, steps, units - Int32(first_unit)
-    ), my_rows
+    return Block(warp, lane, *memory, operands.x, *weights, first_unit, steps, units - Int32(first_unit)), my_rows
 
 
 def sizes_of(operands: Operands, gemm: Gemm) -> tuple[Int32, Int32]:
@@ -193,7 +198,7 @@ def by_row(total: Tensor, update: Callable[[Float32, int], Float32]) -> None:
 
 def shared_bytes(gemm: Gemm) -> int:
     rings = [gemm.ring(tokens).size(gemm.tile.rows) for tokens in gemm.tile.tokens]
-    return max(*rings, gemm.tile.tokens[-1] * epilogue.row_bytes(gemm)) + BARRIER_BYTES
+    return max(*rings, gemm.tile.tokens[-1] * epilogue.row_bytes(gemm)) + gemm.tile.tail_bytes
 
 
 def launch(stream: Any, gemm: Gemm, operands: Operands, tasks: Int64) -> None:
@@ -203,7 +208,7 @@ def launch(stream: Any, gemm: Gemm, operands: Operands, tasks: Int64) -> None:
         load, box = cpasync.CopyBulkTensorTileG2SOp(), (ring.x_rows, BOX_COLUMNS)
         return tuple(cpasync.make_tiled_tma_atom(load, operands.x, loads.x_box(gemm, ring), box))
 
-    x = tuple(loader(gemm.ring(tokens)) for tokens in gemm.tile.tokens)
+    x = tuple(operands.x if gemm.gathers else loader(gemm.ring(tokens)) for tokens in gemm.tile.tokens)
     codes = tuple(tma.loader(each, loads.codes_box(gemm)) for each in operands.codes)
     kind = "gate_up" if gemm.activation else "dgrad" if gemm.transposed else "down"
     name = f"swiglu_cute_weight_only_{gemm.scheduler}_{kind}"

@@ -1,4 +1,4 @@
-"""The GEMMs that `kernel.py` serves: gate-up and down, each of them dense, grouped, or for experts without a sort."""
+"""The GEMMs that `kernel.py` serves: gate-up, down and dgrad, which are dense, grouped, or for unsorted experts."""
 
 import functools
 import math
@@ -58,7 +58,8 @@ def plan_grouped_gate_up(t: GroupedGateUp, options: Options) -> Plan[GroupedGate
     if not addressable(t.x):
         return CANNOT_IMPLEMENT
     planner = functools.partial(_plan_grouped, options=options, names=GATE_UP, slots=len(t.y), experts=len(t.w_gate))
-    return gathering_first(planner, t, len(t.y))
+    copies = tiles.gathers_first(len(t.y) / len(t.w_gate), t.w_gate.shape[1]) or t.x.stride(0) >= 2**30
+    return gathering_first(planner, t, len(t.y)) if copies else planner(t)
 
 
 @takes(*GroupedLinear._fields)
@@ -112,7 +113,7 @@ def _plan_launch(
 
     n, is_gated = out.shape[1], names is GATE_UP
     problem = tiles.Problem(
-        is_grouped=scheduler == "grouped",
+        scheduler=scheduler,
         tokens=tokens,
         matrices=(tasks or 1) * terms,
         rows=len(weights) * n,
@@ -135,6 +136,7 @@ def _plan_launch(
         one_token=tokens == 1 and scheduler != "grouped" and tile.tokens == (8,),
         cluster=tile.splits * terms,
         rank=rank,
+        gathers=t.get("tokens") is not None,
         transposed=transposed,
     )
     own = {"x rows": len(x), "x stride": x.stride(0), "out rows": len(out), "out stride": out.stride(0)}

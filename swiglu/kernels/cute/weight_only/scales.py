@@ -1,4 +1,4 @@
-"""How the loop along K gets its MXFP4 scales. FP8's are applied to the accumulator, so its chunks are empty.
+"""How forward's loop along K gets its MXFP4 scales. FP8's and dgrad's come in other ways, so their chunks are empty.
 
 Their rows are too short and too odd for TMA: gpt-oss's have 90 bytes. And L1 takes a clock or more for each row that a
 load touches, so loading a step's scales in each step measured up to 40% slower. Instead, each of the four threads that

@@ -7,6 +7,7 @@ from swiglu.kernels.costs import STEP_BYTES
 
 MOST_STAGES = 8
 BARRIER_BYTES = 16 * MOST_STAGES
+TOKEN_BYTES = 4
 FEW_TOKENS = 16  # Up to here, `mma.sync` is faster than wgmma.
 SM_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # An SM has this much shared memory, and keeps some for each block.
 
@@ -55,6 +56,9 @@ class Tile(NamedTuple):
     blocks: int  # This many share an SM.
     splits: int = 1  # This many thread blocks, which form a cluster, divide K.
     depth: int = 3  # The ring aims to hold this many boxes of codes. With more in flight, a few tokens measured slower.
+    copiers: int = 1  # This many warps share the gather of a step's x.
+    triggers: bool = False  # It lets the next kernel's blocks start as soon as its own have.
+    preloads: bool = False  # It loads its first weights while the same call's first kernel still runs.
 
     @property
     def threads(self) -> int:
@@ -68,6 +72,16 @@ class Tile(NamedTuple):
     def rows(self) -> int:
         return 64 * self.warpgroups
 
+    @property
+    def turns(self) -> int:
+        """A warp gathers x in one of so many steps."""
+        return self.warps // self.copiers
+
+    @property
+    def tail_bytes(self) -> int:
+        """Shared memory ends with a list of the tokens to gather, and the barriers."""
+        return self.tokens[-1] * TOKEN_BYTES + BARRIER_BYTES
+
     def ring(self, tokens: int, x_rows: int, boxes_per_codes: int, scales_bytes: int) -> Ring:
         """The deepest ring that fits, up to `depth`, with the longest steps that leave it enough stages."""
         if tokens <= FEW_TOKENS:
@@ -80,21 +94,28 @@ class Tile(NamedTuple):
             for stages in range(MOST_STAGES, fewest_stages - 1, -1)
             if stages <= max(self.depth * boxes_per_codes // boxes, fewest_stages)
         )
-        room = SM_BYTES // self.blocks - RESERVED_BYTES - BARRIER_BYTES
+        room = SM_BYTES // self.blocks - RESERVED_BYTES - self.tail_bytes
         fitting = [ring for ring in rings if ring.size(self.rows) <= room]
         # A lap of whole boxes of codes is best, since the unrolled loop then knows more of its addresses.
         return next((ring for ring in fitting if ring.stages % ring.steps_per_box == 0), fitting[0])
 
 
 # Each is for up to its own number of tokens.
-DENSE = Tile((8,), 1, 4), Tile((16,), 1, 4, depth=2), Tile((32,), 2, 2), Tile((64,), 2, 2), Tile((128,), 2, 2)
-# Each has its time per element of the output. The more tokens share a decoded weight, the shorter that is.
-LONG = {Tile((256,), 2, 1): 1.0, Tile((192,), 2, 1): 1.12, Tile((128,), 2, 2): 1.17}
+DENSE = Tile((8,), 1, 4), Tile((16,), 1, 4, depth=2), *(Tile((tokens,), 2, 2) for tokens in (32, 64, 96, 128))
+# Each has the relative time that a block takes of its SM. The more tokens share a decoded weight, the less each pays.
+LONG = {
+    Tile((256,), 2, 1): 1.0,
+    Tile((224,), 2, 1): 0.9,
+    Tile((192,), 2, 1): 0.82,
+    Tile((192,), 3, 1): 1.13,
+    Tile((160,), 3, 1): 1.06,
+    Tile((128,), 2, 2): 0.6,
+}
 # Each is for groups whose mean size is at most this. They differ in size, so the tile has room for larger ones.
 GROUPED = {
     4: Tile((8, 16), 1, 4),
     12: Tile((8, 16, 32), 1, 4),
-    36: Tile((16, 32, 48, 64), 2, 2),
+    24: Tile((16, 32, 48, 64), 2, 2),
     math.inf: Tile((32, 64, 96, 128), 2, 2),
 }
 LARGE_GROUPS = Tile((64, 128, 192, 256), 2, 1)  # No other block hides its start and its epilogue, so K must be long.
@@ -103,7 +124,7 @@ LARGE_GROUPS = Tile((64, 128, 192, 256), 2, 1)  # No other block hides its start
 class Problem(NamedTuple):
     """What the choice of a tile goes by."""
 
-    is_grouped: bool
+    scheduler: str
     tokens: float  # A matrix is expected to meet this many.
     matrices: int
     rows: int  # Each has this many rows, gate and up together.
@@ -119,12 +140,29 @@ def choose(problem: Problem) -> Tile:
         """Only wgmma's loop takes transposed weights, and only two warpgroups' rows make a width that TMA swizzles."""
         return not problem.transposed or (tile.tokens[0] > FEW_TOKENS and tile.warpgroups == 2)
 
-    if problem.is_grouped:
-        if problem.tokens >= 256 and problem.k >= 2048:
+    if problem.scheduler == "grouped":
+        if problem.tokens >= 256 and problem.k >= 1536:
             return LARGE_GROUPS
         return next(tile for most, tile in GROUPED.items() if problem.tokens <= most and serves(tile))
     tile = next((tile for tile in filter(serves, DENSE) if problem.tokens <= tile.tokens[0]), None)
-    return _with_splits(tile or min(filter(serves, LONG), key=lambda tile: _time(tile, problem)), problem)
+    tile = _with_splits(tile or min(filter(serves, LONG), key=lambda tile: _time(tile, problem)), problem)
+    return _with_overlap(tile, problem)
+
+
+def gathers_first(mean_rows: float, columns: int) -> bool:
+    return False
+
+
+def _with_overlap(tile: Tile, problem: Problem) -> Tile:
+    """How the two kernels of unsorted experts overlap, by PDL.
+
+    Blocks that start early land unevenly, in the gaps. So that measured slower after a dense GEMM or a grid of several
+    waves, and so did loading early, unless the ring then holds all of a block's weights.
+    """
+    is_one_wave = _clusters(tile, problem) * tile.splits <= tile.blocks * problem.sm_count
+    fits_ring = problem.row_bytes <= tile.splits * tile.depth * STEP_BYTES
+    first, second = (problem.scheduler == name for name in ("by_slot", "by_token"))
+    return tile._replace(triggers=first and is_one_wave, preloads=second and fits_ring)
 
 
 def _clusters(tile: Tile, problem: Problem) -> int:
@@ -148,4 +186,4 @@ def _with_splits(tile: Tile, problem: Problem) -> Tile:
 def _time(tile: Tile, problem: Problem) -> float:
     """The relative time of a `LONG` tile, on the SM that gets the most blocks."""
     splits = _with_splits(tile, problem).splits
-    return math.ceil(_clusters(tile, problem) * splits / problem.sm_count) * tile.tokens[-1] * LONG[tile] / splits
+    return math.ceil(_clusters(tile, problem) * splits / problem.sm_count) * LONG[tile] / splits
