@@ -154,9 +154,15 @@ class ScaledLinear:
         if x.scale.numel() == w.scale.numel() == 1:
             x_scale, w_scale = x.scale.view(()), w.scale.view(())
         else:
-            x_scale, w_scale = x.scale.expand(len(x.data), 1), w.scale.reshape(1, -1).expand(1, len(w.data))
+            x_scale, w_scale = _for_each_row(x), _for_each_row(w).T
         bias = None if b is None else _for_cublas(b.bfloat16())
         return scaled_mm(x.data, w.data.T, _for_cublas(x_scale), _for_cublas(w_scale), bias)
+
+
+def _for_each_row(t: FlexTensor) -> Tensor:
+    """Its scales as a column. They nearly always are one, and even a view costs the host microseconds."""
+    shape = t.data.shape[0], 1
+    return t.scale if t.scale.shape == shape else t.scale.reshape(-1, 1).expand(shape)
 
 
 def _for_cublas(vector: Tensor) -> Tensor:

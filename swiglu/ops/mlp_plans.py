@@ -83,4 +83,5 @@ class InFP8:
         if y is not padded:  # This has to follow the GEMM, whose TMA stores may write into the padding.
             padded[:, self.width :].zero_()
         out = self.down(self.quantize_y(padded, one), FlexTensor(t.w_down, t.w_down_scale), t.b_down, one)
-        return out.to(t.x.dtype).view(*t.x.shape[:-1], out.shape[1])
+        out = out if out.dtype is t.x.dtype else out.to(t.x.dtype)
+        return out if t.x.ndim == 2 else out.view(*t.x.shape[:-1], out.shape[1])

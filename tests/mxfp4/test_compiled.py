@@ -65,8 +65,8 @@ def compiled(monkeypatch):
     plans.clear()
 
 
-def assert_sound(report):
-    assert report.shared <= 99 * 1024 and report.spills == 0
+def assert_sound(report, is_tall=False):
+    assert report.shared <= (227 if is_tall else 99) * 1024 and report.spills == 0
     assert report.matrix and report.load_bits == 128 and report.count(r"cp\.async\.cg") > 0
     assert report.count("griddepcontrol.wait") == (report.gpu == "H100")
 
@@ -100,12 +100,13 @@ def test_a_few_tokens_meet_weights_that_stay_in_registers(compiled, case):
         ("A100", "dense", 128, "gate_up"),
         ("H100", "dense", 64, "linear"),
         ("H100", "dense", 64, "dgrad"),
+        ("H100", "dense", 512, "gate_up"),
     ],
     ids=str,
 )
 def test_many_tokens_feed_the_tensor_cores_through_a_pipeline(compiled, case):
     report = compiled(*case)
-    assert_sound(report)
+    assert_sound(report, is_tall=case[:3] == ("H100", "dense", 512))
     if report.gpu == "H100":  # A wait after every tensor-core instruction would mean that ptxas has serialised them.
         assert report.count("WARPGROUP.DEPBAR", "sass") < report.count("HGMMA", "sass")
 

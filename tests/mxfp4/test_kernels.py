@@ -146,6 +146,19 @@ def test_the_dense_functions(tile, case, format):
     assert kernels(started) == {"GateUp", "Linear"}
 
 
+@pytest.mark.skipif(not launch.is_hopper(torch.device(DEVICE)), reason="only Hopper has room for it")
+@formats
+def test_the_tall_tile(format, monkeypatch):
+    """With no SMs to fill, both GEMMs take it."""
+    choose = tiles.dense_quantized
+    monkeypatch.setattr(tiles, "dense_quantized", lambda *sizes, wide: choose(*sizes[:-1], 0, wide))
+    with launches() as started:
+        Call("mlp", "interleaved", (515,), adapted=("gate_up", "down"), format=format).verify(
+            "triton", gradients=ON_GPU
+        )
+    assert sum(tiles.QUANTIZED_TALL.m in launcher.constants for launcher, _ in started) >= 2
+
+
 @pytest.mark.parametrize(
     ("tokens", "layout", "adapted", "bias"),
     [

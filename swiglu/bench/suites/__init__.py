@@ -24,6 +24,7 @@ from swiglu.bench.suites import (
     mxfp4_experts,
     mxfp4_mlp,
     mxfp4_model,
+    sweep,
 )
 
 # JAX goes last, as it never hands its GPU memory back.
@@ -48,6 +49,7 @@ SUITES = {
         mxfp4_mlp,
         mxfp4_experts,
         mxfp4_model,
+        sweep,
         jax,
     )
 }

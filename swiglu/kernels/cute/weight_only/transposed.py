@@ -54,7 +54,7 @@ def _mxfp4(words: list[Int32], scales: Uint32, block: Block, gemm: Gemm) -> list
     """Each word's pair in my first row, and then in my second. Lanes i and i + 16 read the scales of the i-th pair."""
     rows = [block.lane % 16 * 2 + i for i in range(2)]
     places = [scales + row * loads.scale_bytes(gemm) + loads.scale_offset(block, row, gemm) for row in rows]
-    two_scales = permute(*(load_word(place + block.warp // 2, "u8") for place in places), 0x5410)
+    even, odd = (load_word(place + block.warp // 2, "u8") for place in places)
 
     def share_out(mine: Int32) -> list[Int32]:
         """From a value for each pair of terms, one for each pair of my weights."""
@@ -63,7 +63,7 @@ def _mxfp4(words: list[Int32], scales: Uint32, block: Block, gemm: Gemm) -> list
 
     selector = Int32(_my_byte(block.warp, block.lane) * 0x1111 + 0x6240)
     mine = [permute(words[i], words[i + 1], selector) for i in range(0, len(words), 2)]
-    return decoding.mxfp4_across_blocks(mine, two_scales, share_out)
+    return decoding.mxfp4_across_blocks(mine, permute(even, odd, 0x5410), share_out)
 
 
 def _fp8(words: list[Int32], scales: Uint32, block: Block, gemm: Gemm) -> list[Int32]:

@@ -159,7 +159,7 @@ def plan_gate_up(operands: GateUp, options: Options) -> Plan[GateUp]:
     if w_gate.stride(1) != w_up.stride(1):
         return Refusal("its kernel needs both weights to have one stride along K")
     if operands.is_weight_only:
-        chosen = tiles.dense_quantized(problem.m, 2 * len(w_gate), False, problem.sm_count)
+        chosen = tiles.dense_quantized(problem.m, 2 * len(w_gate), False, problem.sm_count, wide=is_hopper(x.device))
         refusal = weight_only.refusal(x, (operands.w_gate, operands.w_gate_scale), (w_up, operands.w_up_scale))
         return refusal or launcher(operands, options, chosen, up_first=False, tf32=False)
     aligned = w_gate.stride() == w_up.stride() and all(map(addressable, (x, w_gate, w_up)))

@@ -13,7 +13,7 @@ from swiglu.kernels.triton.gemm.epilogue import add_bias, store
 from swiglu.kernels.triton.gemm.mainloop import accumulate, adapter_tile
 from swiglu.kernels.triton.gemm.planning import plan_gemm
 from swiglu.kernels.triton.gemm.scheduler import tile_coordinate
-from swiglu.kernels.triton.launch import operand_names
+from swiglu.kernels.triton.launch import is_hopper, operand_names
 from swiglu.kernels.triton.pdl import await_predecessor
 from swiglu.layout import rows
 from swiglu.weight_only import is_transposed
@@ -69,7 +69,7 @@ def plan_linear(operands: Linear) -> Plan[Linear]:
     x, n, transposed = rows(operands.x), operands.out.shape[-1], is_transposed(operands.w, operands.w_scale)
     if refusal := weight_only.refusal(x, (operands.w, operands.w_scale)):
         return refusal
-    tile = tiles.dense_quantized(len(x), n, transposed, sm_count(x.device))
+    tile = tiles.dense_quantized(len(x), n, transposed, sm_count(x.device), wide=is_hopper(x.device))
     arguments = dict(
         M=len(x),
         N=n,

@@ -47,7 +47,7 @@ GATE_UP_FP8 = (Tile("tma", 128, 128, 256, 8, 3), Tile("tma", 128, 128, 128, 8, 6
 DOWN_BACKWARD = (Tile("tma", 128, 256, 64, 8, 4),)
 GROUPED_ON_HOPPER = Tile("pointers", 128, 256, 64, 8, 4)
 
-# The tiles for quantised weights have not been tuned. With a few tokens, the decoded weights stay in registers.
+# The tiles for quantised weights were tuned on MXFP4. With a few tokens, the decoded weights stay in registers.
 QUANTIZED_GEMV = (
     Tile("decode", 8, 32, 128, 2, 3, splits=2),
     Tile("decode", 8, 32, 128, 8, 3, splits=8),
@@ -58,6 +58,9 @@ QUANTIZED_GEMV = (
 # in registers would have it fetch single bytes. The largest tile comes first.
 QUANTIZED_SHORT = Tile("pointers", 64, 128, 64, 8, 3)
 QUANTIZED = (POINTERS, QUANTIZED_SHORT, Tile("pointers", 64, 64, 128, 4, 3), Tile("pointers", 64, 32, 128, 4, 4))
+QUANTIZED_SMALL_GROUPS = QUANTIZED_SHORT._replace(warps=4)
+# Hopper has room for this one, where so many tokens share a weight that those single bytes cost less than the stores.
+QUANTIZED_TALL = Tile("decode", 256, 128, 64, 8, 3)
 
 
 def gate_up(problem: Problem, itemsize: int, tma: bool, rival: Unfused | None) -> Tile | None:
@@ -87,17 +90,20 @@ def quantized(tokens: float, transposed: bool) -> list[Tile]:
     return [tile for tile in QUANTIZED if (tile.m <= 64 or tokens > 64) and not (transposed and tile.n == BLOCK)]
 
 
-def dense_quantized(tokens: int, columns: int, transposed: bool, sm_count: int) -> Tile:
+def dense_quantized(tokens: int, columns: int, transposed: bool, sm_count: int, wide: bool) -> Tile:
     """The first tile that gives nearly every SM a program, or eight warps of a GEMV. Failing that, it is the last."""
-    for tile in quantized(tokens, transposed):
+    is_tall = wide and not transposed and tokens >= 2 * QUANTIZED_TALL.m
+    for tile in [QUANTIZED_TALL] * is_tall + quantized(tokens, transposed):
         if cdiv(tokens, tile.m) * cdiv(columns, tile.n) >= 0.9 * sm_count * (8 // tile.warps if tile.splits > 1 else 1):
             break
     return tile
 
 
 def grouped_quantized(rows: int, experts: int, transposed: bool) -> Tile:
-    """As in `grouped`, the tile is to hold twice the average group."""
-    return quantized(2 * rows / experts, transposed)[0]
+    """As in `grouped`, the tile is to hold twice the average group. But forward's short one need only hold it once."""
+    tile = quantized(2 * rows / experts, transposed)[0]
+    is_small = tile.splits == 1 and not transposed and rows <= QUANTIZED_SMALL_GROUPS.m * experts
+    return QUANTIZED_SMALL_GROUPS if is_small else tile
 
 
 def grouped_tall(columns: int, itemsize: int, wide: bool) -> Tile:
