@@ -20,6 +20,7 @@ INFERENCE, STEP, CHECKPOINTED, LORA = "inference", "step", "checkpointed step", 
 FORMATS = {INFERENCE: (FP8, MXFP4), LORA: (MXFP4,)}
 MODELS = Case(1, 2304, 5760), Case(1, 1536, 512, layout=routed.PLAIN, experts=40, top_k=8, model="Granite-3B")
 DECODING, PROMPT, BATCH = 3, 150, 3000
+RECOMPILATIONS = 10  # torch.compile traces PEFT's experts again at each call, until it gives up after eight.
 CASES = routed.cases(MODELS, DECODING, PROMPT, BATCH)
 
 
@@ -56,8 +57,14 @@ def trial(op: str, model: nn.ModuleDict, inputs: Sequence[Tensor], case: Case, i
     models[STOCK] = lambda: model
 
     def contender(make: Callable[[], nn.ModuleDict]) -> Call:
-        call = cache(lambda: call_of(op, make(), inputs, dy, is_compiled))  # A failure leaves out only this contender.
-        return lambda: call()()
+        @cache  # Patching waits for the first call, so that a failure leaves out only this contender.
+        def warmed_up() -> Call:
+            call = call_of(op, make(), inputs, dy, is_compiled)
+            for _ in range(RECOMPILATIONS if is_compiled and op == LORA else 0):
+                call()
+            return call
+
+        return lambda: warmed_up()()
 
     def expected(is_rounded: bool) -> object:
         exact = in_float32(model)
