@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from swiglu.formats import FlexTensor
-from swiglu.kernels import interface
+from swiglu.kernels import backends, interface
 from swiglu.kernels.interface import Quantization
 from swiglu.layout import rows
 from swiglu.ops import gate_up, gemm
@@ -19,13 +19,21 @@ from swiglu.weight_only import shape_of
 
 # Up to here an FP8 MLP's time is that of reading its weights, so quantising the activations would only add launches.
 WEIGHT_ONLY_TOKENS = 64
+# Up to `gemm.FEW_TOKENS` the other route has six launches, which take the host longer than CuTe's two take for this.
+WEIGHT_ONLY_FLOPS = 50e9
 
 
 def plan_fp8(t: Any, o: Options) -> "WeightOnly | InFP8":
     """The choice is the plan's and not the caller's, so one compiled graph serves every number of tokens."""
     gemm.require_fp8(t.x.device, o.backend)
-    is_weight_only = t.x.element_size() == 2 and t.x.shape[:-1].numel() <= WEIGHT_ONLY_TOKENS
-    return WeightOnly(t, o) if is_weight_only else InFP8(t, o)
+    return WeightOnly(t, o) if t.x.element_size() == 2 and _is_short(t, o.backend) else InFP8(t, o)
+
+
+def _is_short(t: Any, backend: str | None) -> bool:
+    tokens, device = t.x.shape[:-1].numel(), t.x.device
+    has_cute = backend in (None, "cute") and "cute" in backends.defaults(device, t.x.dtype)
+    is_small = tokens <= gemm.FEW_TOKENS and gemm.flops(t.x, t.w, t.w_up, t.w_down) <= WEIGHT_ONLY_FLOPS
+    return tokens <= WEIGHT_ONLY_TOKENS or (has_cute and is_small)
 
 
 def _gate_up_operands(t: Any, x: Tensor, y: Tensor, x_scale: Tensor | None = None) -> interface.GateUp:

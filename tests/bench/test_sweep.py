@@ -23,10 +23,10 @@ def test_every_feature_passes_its_check_and_is_timed(case, monkeypatch):
     (rows,) = sweep.SUITE.measure([case], (), "cpu")
 
     formats = {sweep.INFERENCE: {FP8, MXFP4}, sweep.STEP: set(), sweep.CHECKPOINTED: set(), sweep.LORA: {MXFP4}}
-    assert [(row.op, row.problems, row.times.keys() - {OURS, AGAIN, sweep.STOCK}) for row in rows] == [
-        (op + mode, {}, names) for op, names in formats.items() for mode in ("", ", compiled")
-    ]
-    assert len(compiled) == sum(2 + len(names) for names in formats.values())
+    wanted = [(op + mode, {}, names) for op, names in formats.items() for mode in ("", ", compiled")]
+    wanted = wanted[:-1] if case.experts else wanted
+    assert [(row.op, row.problems, row.times.keys() - {OURS, AGAIN, sweep.STOCK}) for row in rows] == wanted
+    assert len(compiled) == sum(2 + len(names) for op, _, names in wanted if "compiled" in op)
 
 
 def test_decoding_has_no_training_rows():

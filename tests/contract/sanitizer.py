@@ -11,13 +11,15 @@ import pytest
 TOOLS = "memcheck", "racecheck"
 
 
-def output_of(tool, module, *arguments):
-    """Fails if the tool finds anything. With no tool, the program runs by itself."""
+def output_of(tool, module, *arguments, unwatched=None):
+    """Fails if the tool finds anything, but in kernels whose names hold `unwatched`. With no tool, it only runs."""
     command = [sys.executable, "-m", module, *arguments]
     if tool:
         if not shutil.which("compute-sanitizer"):
             pytest.skip("needs compute-sanitizer")
-        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *command]
+        options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        options += ["--kernel-name-exclude", f"kns={unwatched}"] if unwatched else []
+        command = ["compute-sanitizer", *options, *command]
     tests = Path(__file__).parents[1]
     path = os.pathsep.join([str(tests), str(tests.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     # Without the caching allocator, each tensor has bounds of its own.

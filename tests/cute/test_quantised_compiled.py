@@ -27,7 +27,7 @@ def gate_up(case, *experts):
         return planners.plan_gate_up(GateUp(**fields), case.options)
     r, _ = quantised.routed([1] + [0] * (experts[0] - 1))
     tables = {name: getattr(r, name) for name in ("offsets", "tile_count", "tiles", "tokens")}
-    return planners.plan_grouped_gate_up(grouped.GroupedGateUp(**fields, **tables), case.options)
+    return planners.plan_grouped_gate_up(grouped.GroupedGateUp(**fields, **tables), case.options).gemm
 
 
 def grouped_gate_up(case):

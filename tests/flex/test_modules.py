@@ -15,11 +15,14 @@ from swiglu import Activation, flex, patch
 from swiglu.formats import quantize_weight
 from swiglu.functional import mlp_fp8
 from swiglu.kernels import costs, plans
-from swiglu.kernels.backends import BACKENDS
+from swiglu.kernels.backends import BACKENDS, defaults
 from swiglu.kernels.cute.gemm import tiles as cute_tiles
 from swiglu.kernels.interface import tma_can_store
 from swiglu.kernels.launcher import is_hopper
 from swiglu.nn import GatedMLP
+from swiglu.ops import mlp_plans
+from swiglu.ops.gemm import FEW_TOKENS
+from swiglu.ops.mlp import Operands
 from swiglu.ops.mlp_plans import WEIGHT_ONLY_TOKENS
 from swiglu.ops.operator import Allocator
 
@@ -86,7 +89,9 @@ def test_it_is_the_mlp_to_within_fp8s_error(backend, shape, delayed):
 @pytest.mark.parametrize("patched", [False, True])
 def test_a_few_tokens_in_16_bits_are_not_quantised(backend, dtype, patched):
     """So all of their error is the weights'. The width needs padding."""
-    mlp, x = gated(bias=True).to(dtype), randn(WEIGHT_ONLY_TOKENS + 1, 64, dtype=dtype)
+    has_cute = backend in (None, "cute") and "cute" in defaults(torch.device(DEVICE), dtype)
+    most = FEW_TOKENS if has_cute else WEIGHT_ONLY_TOKENS
+    mlp, x = gated(bias=True).to(dtype), randn(most + 1, 64, dtype=dtype)
     rounded = copy.deepcopy(mlp).float()
     for layer in rounded.children():
         layer.weight.copy_(quantize_weight(layer.weight).dequantize()[:, : layer.in_features])
@@ -96,18 +101,35 @@ def test_a_few_tokens_in_16_bits_are_not_quantised(backend, dtype, patched):
     else:
         narrow = flex.FlexMLP.from_module(mlp, backend=backend)
     want = rounded(x.float())
-    for tokens in (1, WEIGHT_ONLY_TOKENS):
+    for tokens in (1, most):
         with launches() as started:
             assert error(narrow(x[:tokens]), want[:tokens]) < 0.008
         assert backend == "torch" or [type(t).__name__ for _, t in started] == ["GateUp", "Linear"]
     assert error(narrow(x), want) > 0.015
 
 
+@pytest.mark.parametrize(
+    "tokens, hidden, width, backend, is_short",
+    [
+        (256, 2304, 5760, None, True),
+        (257, 2304, 5760, None, False),
+        (128, 4096, 14336, "cute", True),
+        (192, 4096, 14336, None, False),
+        (64, 8192, 28672, None, True),
+        (65, 2304, 5760, "triton", False),
+    ],
+)
+def test_with_cute_a_small_mlp_leaves_more_tokens_unquantised(tokens, hidden, width, backend, is_short, monkeypatch):
+    monkeypatch.setattr("swiglu.kernels.backends.defaults", lambda device, dtype: ["cute", "triton"])
+    x, w = torch.empty(tokens, hidden, device="meta"), torch.empty(width, hidden, dtype=E4M3, device="meta")
+    assert mlp_plans._is_short(Operands(x, w, w, None, None, w.T, None), backend) == is_short
+
+
 def test_one_compiled_graph_serves_both_routes():
     torch.compiler.reset()
     narrow = flex.FlexMLP.from_module(gated(bias=True))
     compiled = torch.compile(narrow, fullgraph=True, dynamic=True, backend="aot_eager")
-    for tokens, stance in ((3, "default"), (WEIGHT_ONLY_TOKENS + 7, "fail_on_recompile")):
+    for tokens, stance in ((3, "default"), (FEW_TOKENS + 7, "fail_on_recompile")):
         with torch.compiler.set_stance(stance):
             assert torch.equal(compiled(x := randn(tokens, 64)), narrow(x))
 

@@ -20,7 +20,6 @@ INFERENCE, STEP, CHECKPOINTED, LORA = "inference", "step", "checkpointed step", 
 FORMATS = {INFERENCE: (FP8, MXFP4), LORA: (MXFP4,)}
 MODELS = Case(1, 2304, 5760), Case(1, 1536, 512, layout=routed.PLAIN, experts=40, top_k=8, model="Granite-3B")
 DECODING, PROMPT, BATCH = 3, 150, 3000
-RECOMPILATIONS = 10  # torch.compile traces PEFT's experts again at each call, until it gives up after eight.
 CASES = routed.cases(MODELS, DECODING, PROMPT, BATCH)
 
 
@@ -58,13 +57,10 @@ def trial(op: str, model: nn.ModuleDict, inputs: Sequence[Tensor], case: Case, i
 
     def contender(make: Callable[[], nn.ModuleDict]) -> Call:
         @cache  # Patching waits for the first call, so that a failure leaves out only this contender.
-        def warmed_up() -> Call:
-            call = call_of(op, make(), inputs, dy, is_compiled)
-            for _ in range(RECOMPILATIONS if is_compiled and op == LORA else 0):
-                call()
-            return call
+        def call() -> Call:
+            return call_of(op, make(), inputs, dy, is_compiled)
 
-        return lambda: warmed_up()()
+        return lambda: call()()
 
     def expected(is_rounded: bool) -> object:
         exact = in_float32(model)
@@ -92,7 +88,8 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
     for op in (INFERENCE,) if case.tokens <= DECODING else (INFERENCE, STEP, CHECKPOINTED, LORA):
         own = with_adapters(sharing_weights(model), case) if op == LORA else model
         yield trial(op, own, inputs, case, is_compiled=False)
-        if op == INFERENCE or case.tokens >= BATCH:
+        # torch.compile traces PEFT's experts again at each call until it gives up, so it has no time to compare with.
+        if op == INFERENCE or (case.tokens >= BATCH and not (op == LORA and case.experts)):
             torch.compiler.reset()  # Contenders share their code, and would soon reach the limit on recompilations.
             yield trial(op, own, inputs, case, is_compiled=True)
 

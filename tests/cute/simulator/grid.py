@@ -189,13 +189,11 @@ class Grid:
             return
         addresses = self._address(instruction.target)[::32] % 2**32
         barriers = {warp: self.ordering.barrier(warp, at) for warp, at in zip(warps[::32], addresses, strict=True)}
-        arrives = "noinc" in instruction.modifiers
-        assert arrives or not any(barrier.arrivals for barrier in barriers.values()), "the phase may have ended"
+        assert "noinc" not in instruction.modifiers
+        assert not any(barrier.arrivals for barrier in barriers.values()), "the phase may have ended"
         for warp, barrier in barriers.items():
             for to, data in self.copies.pop(warp, ()):
                 self.shared.write(np.full(len(to), warp), to, data, barrier)
-        for warp, at in zip(warps.tolist() * arrives, addresses.repeat(32).tolist(), strict=False):
-            self.ordering.arrive(warp, at, 0)
 
     def op_mapa(self, instruction):
         address, rank = map(self.machine.read, instruction.sources)

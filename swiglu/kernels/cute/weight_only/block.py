@@ -12,7 +12,6 @@ from swiglu.kernels.cute.weight_only.tiles import Ring, Tile
 
 BOX_COLUMNS = STEP_BYTES // 2  # A box of x has this many.
 BOX_UNITS = STEP_BYTES // UNIT_BYTES  # A row of a box of codes has this many.
-VECTOR, VECTOR_BYTES = 8, 16  # A thread loads this many values of x at once.
 SCALES_BYTES = 2048  # A box of transposed codes has this much room for its scales.
 
 
@@ -26,7 +25,6 @@ class Gemm(NamedTuple):
     cluster: int
     rank: int
     transposed: bool = False  # The weights are packed along N, as in dgrad.
-    gathers: bool = False  # Each row of the output names its row of x.
 
     def ring(self, tokens: int) -> Ring:
         x_rows, boxes_per_codes = 1 if self.one_token else tokens, BOX_UNITS * self.format.unit // BOX_COLUMNS
@@ -53,7 +51,7 @@ class Gemm(NamedTuple):
 
         So it must need none, or follow a kernel of the same call: the gate-up GEMM, or the copy that sorts x.
         """
-        follows_copy = self.scheduler == "grouped" and self.activation is not None and not self.gathers
+        follows_copy = self.scheduler == "grouped" and self.activation is not None
         return self.scheduler in ("dense", "by_token") or follows_copy
 
 
@@ -64,8 +62,7 @@ class Block(NamedTuple):
     lane: Uint32
     shared: Uint32  # This is the address of the stages of x, which the slots of codes follow.
     barriers: cute.Pointer
-    token_list: Uint32  # This is the address of `gather.py`'s.
-    x: Any  # It is a `tma.Copy`, or for a gather the matrix and each row's token.
+    x: Any  # It is a `tma.Copy`.
     codes: Sequence[Any]  # Each half of the tile has a `tma.Copy`, and a first row.
     rows: Sequence[Uint32]
     expert: Uint32 | None
@@ -77,11 +74,6 @@ class Block(NamedTuple):
     units: Int32  # A row has this many from `first_unit` to its end.
     x_row: Any = None  # The present tile of tokens starts at this row of x.
     steps_before: Any = None  # The earlier ones have passed this many steps through the ring.
-
-
-def swizzled(address: Uint32, row_bytes: int = STEP_BYTES) -> Uint32:
-    """Where TMA puts this byte of a box whose rows are so long. The pattern repeats every eight rows."""
-    return address ^ address >> 3 & row_bytes - VECTOR_BYTES
 
 
 def step_units(ring: Ring) -> int:

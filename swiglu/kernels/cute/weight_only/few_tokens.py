@@ -16,9 +16,11 @@ from swiglu.kernels.cute import decoding
 from swiglu.kernels.cute.decoding import MXFP4, Scale
 from swiglu.kernels.cute.ptx import load_vector, mma
 from swiglu.kernels.cute.weight_only import loads, scales
-from swiglu.kernels.cute.weight_only.block import BOX_COLUMNS, VECTOR, VECTOR_BYTES, Block, Gemm
+from swiglu.kernels.cute.weight_only.block import BOX_COLUMNS, Block, Gemm
 from swiglu.kernels.cute.weight_only.scales import Chunk
 from swiglu.kernels.cute.weight_only.tiles import Ring
+
+VECTOR, VECTOR_BYTES = 8, 16  # A thread loads this many values of x at once.
 
 
 @cute.jit

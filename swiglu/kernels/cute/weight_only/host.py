@@ -71,9 +71,8 @@ def _operands(arguments: Arguments, numbers: Numbers, names: Names, gemm: Gemm, 
         h = [by_token("h_gate", own("n"), own("h stride"), (2, LANES)), None]
     else:
         h = [by_token(name, own("n"), own("h stride")) for name in ("h_gate", "h_up")]
-    x = matrices.matrix(arguments[names.x], (own("x rows"), own("k")), own("x stride"))
     return kernel.Operands(
-        x=(x, matrices.vector(arguments["tokens"], numbers["rows"])) if gemm.gathers else x,
+        x=matrices.matrix(arguments[names.x], (own("x rows"), own("k")), own("x stride")),
         codes=tuple(map(codes, names.weights)),
         scales=tuple(map(scales, names.weights)),
         biases=tuple(by_weight_row(name, "b") for name in names.biases),

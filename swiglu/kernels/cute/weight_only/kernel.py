@@ -23,7 +23,6 @@ from swiglu.kernels.cute.weight_only import (
     adapter,
     epilogue,
     few_tokens,
-    gather,
     loads,
     many_tokens,
     scales,
@@ -39,7 +38,7 @@ from swiglu.kernels.grouped import TILE_ROWS
 class Operands(NamedTuple):
     """Each sequence of weights has gate and up, or just one."""
 
-    x: Any  # The kernel gets a `Block.x` for each of the tile's numbers of tokens.
+    x: Any  # The kernel gets a `tma.Copy` of this matrix for each of the tile's numbers of tokens.
     codes: Sequence[Any]  # It gets one for each of these.
     scales: Sequence[Tensor]  # These are from `decoding.bytes_of`.
     biases: Sequence[Tensor | None]
@@ -52,14 +51,14 @@ class Operands(NamedTuple):
 @cute.kernel
 def kernel(flat: Any, gemm: Constexpr) -> None:
     if cute.arch.thread_idx()[0] == 32:
-        prefetch_descriptors(Operands(*flat), gemm)
+        prefetch_descriptors(Operands(*flat))
     if const_expr(not gemm.starts_early):
         cute.arch.griddepcontrol_wait()
     dispatch(Operands(*flat), gemm)
 
 
-def prefetch_descriptors(operands: Operands, gemm: Gemm) -> None:
-    for atom, _ in (*operands.codes, *(() if gemm.gathers else operands.x)):
+def prefetch_descriptors(operands: Operands) -> None:
+    for atom, _ in (*operands.codes, *operands.x):
         cpasync.prefetch_descriptor(atom)
 
 
@@ -76,7 +75,7 @@ def dispatch(operands: Operands, gemm: Gemm) -> None:
 
 def run(operands: Operands, task: Task, gemm: Gemm, ring: Ring) -> None:
     block, weight_rows = my_block(operands, task, gemm, ring)
-    pipeline.create(block.barriers, ring.stages, loads.producers(gemm), gemm.tile.warps)
+    pipeline.create(block.barriers, ring.stages, 1, gemm.tile.warps)
     if gemm.starts_early and not gemm.tile.preloads:
         cute.arch.griddepcontrol_wait()
     if gemm.tile.triggers or gemm.scheduler == "grouped":
@@ -85,12 +84,7 @@ def run(operands: Operands, task: Task, gemm: Gemm, ring: Ring) -> None:
     def tile_of_tokens(i: Uint32) -> None:
         row = task.first_row + i * ring.tokens
         here = block._replace(x_row=task.x_row + i * ring.tokens, steps_before=i * block.steps)
-        before_x = cute.arch.griddepcontrol_wait if gemm.tile.preloads else None
-        if gemm.gathers:
-            before_x = functools.partial(gather.list_tokens, here, task.end_row, ring)
-        coming = scales.request(here, Uint32(0), gemm)
-        loads.start(here, gemm, ring, before_x)
-        total = product(operands, here, coming, weight_rows, row, gemm, ring)
+        total = product(operands, here, weight_rows, row, gemm, ring)
         if task.weight is not None:
             by_row(total, lambda value, half: Float32(cutlass.select_(task.present, value * task.weight, Float32(0))))
         epilogue.share(total, block, gemm)
@@ -114,11 +108,10 @@ def each_tile(count: Uint32, body: Constexpr, gemm: Constexpr) -> None:
         epilogue.meet(gemm)
 
 
-def product(
-    operands: Operands, block: Block, coming: Any, weight_rows: Any, first_row: Uint32, gemm: Gemm, ring: Ring
-) -> Tensor:
+def product(operands: Operands, block: Block, weight_rows: Any, first_row: Uint32, gemm: Gemm, ring: Ring) -> Tensor:
     """This block's part of the sum. The block that has the start of K adds the adapter and the biases."""
-    leads = block.first_unit == 0
+    coming, leads = scales.request(block, Uint32(0), gemm), block.first_unit == 0
+    loads.start(block, gemm, ring)
     total = cute.make_rmem_tensor(many_tokens.instruction(gemm, ring).partition_shape_C((64, ring.tokens)), Float32)
     total.fill(0.0)
     biases = [bias_of(b, row, block.expert) for b, row in zip(both(operands.biases), weight_rows, strict=True)]
@@ -158,9 +151,9 @@ def my_block(operands: Operands, task: Task, gemm: Gemm, ring: Ring) -> tuple[Bl
         lane, my_scales = kept(lane), list(map(kept, my_scales))
     shared = from_lane(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint(), 0)
     barriers = cute.make_ptr(Int64, Int32(shared + shared_bytes(gemm) - BARRIER_BYTES), cutlass.AddressSpace.smem)
-    memory = shared, barriers, shared + (shared_bytes(gemm) - gemm.tile.tail_bytes)
     weights = both(operands.codes), rows, task.expert, columns, my_scales
-    return Block(warp, lane, *memory, operands.x, *weights, first_unit, steps, units - Int32(first_unit)), my_rows
+    along_k = first_unit, steps, units - Int32(first_unit)
+    return Block(warp, lane, shared, barriers, operands.x, *weights, *along_k), my_rows
 
 
 def sizes_of(operands: Operands, gemm: Gemm) -> tuple[Int32, Int32]:
@@ -198,7 +191,7 @@ def by_row(total: Tensor, update: Callable[[Float32, int], Float32]) -> None:
 
 def shared_bytes(gemm: Gemm) -> int:
     rings = [gemm.ring(tokens).size(gemm.tile.rows) for tokens in gemm.tile.tokens]
-    return max(*rings, gemm.tile.tokens[-1] * epilogue.row_bytes(gemm)) + gemm.tile.tail_bytes
+    return max(*rings, gemm.tile.tokens[-1] * epilogue.row_bytes(gemm)) + BARRIER_BYTES
 
 
 def launch(stream: Any, gemm: Gemm, operands: Operands, tasks: Int64) -> None:
@@ -208,7 +201,7 @@ def launch(stream: Any, gemm: Gemm, operands: Operands, tasks: Int64) -> None:
         load, box = cpasync.CopyBulkTensorTileG2SOp(), (ring.x_rows, BOX_COLUMNS)
         return tuple(cpasync.make_tiled_tma_atom(load, operands.x, loads.x_box(gemm, ring), box))
 
-    x = tuple(operands.x if gemm.gathers else loader(gemm.ring(tokens)) for tokens in gemm.tile.tokens)
+    x = tuple(loader(gemm.ring(tokens)) for tokens in gemm.tile.tokens)
     codes = tuple(tma.loader(each, loads.codes_box(gemm)) for each in operands.codes)
     kind = "gate_up" if gemm.activation else "dgrad" if gemm.transposed else "down"
     name = f"swiglu_cute_weight_only_{gemm.scheduler}_{kind}"

@@ -2,6 +2,8 @@
 
 Several blocks share an SM and hide each other's start and epilogue, or else one has a very large accumulator. Either
 leaves no registers for a producer, so the warps take turns at it. Steps count from the start of the block's part of K.
+
+The experts' x is sorted beforehand. Gathering it here with `cp.async` measured up to 37% slower than that copy and TMA.
 """
 
 from collections.abc import Callable
@@ -15,49 +17,28 @@ from swiglu.kernels.cute import decoding
 from swiglu.kernels.cute.decoding import MXFP4, UNIT_BYTES, WORD_BYTES
 from swiglu.kernels.cute.gemm import pipeline, tma
 from swiglu.kernels.cute.ptx import copy_or_zeros, when
-from swiglu.kernels.cute.weight_only import gather
 from swiglu.kernels.cute.weight_only.block import BOX_COLUMNS, BOX_UNITS, Block, Gemm, step_units
 from swiglu.kernels.cute.weight_only.tiles import Ring
 
 
-def start(block: Block, gemm: Gemm, ring: Ring, before_x: Callable[[], None] | None) -> None:
-    """Fills the whole ring. `before_x` runs while the weights are on their way."""
-    steps = cutlass.min(block.steps, Uint32(ring.stages))
-    if before_x is None:
-        return _in_turns(block, steps, gemm.tile.warps, lambda step: _fill(block, step, gemm, ring))
-    _in_turns(block, steps, gemm.tile.warps, lambda step: _load_weights(block, step, gemm, ring))
-    before_x()
-    _in_turns(block, steps, _turns_at_x(gemm), lambda step: _load_x(block, step, gemm, ring))
+def start(block: Block, gemm: Gemm, ring: Ring) -> None:
+    """Fills the whole ring. A block that preloads waits for the kernel before it only now, and only for x."""
+    if gemm.tile.preloads:
+        _for_each_stage(_load_weights, block, gemm, ring)
+        cute.arch.griddepcontrol_wait()
+    _for_each_stage(_load_x if gemm.tile.preloads else _fill, block, gemm, ring)
 
 
 @cute.jit
-def _in_turns(block: Block, steps: Uint32, turns: Constexpr, load: Constexpr) -> None:
-    for step in cutlass.range(block.warp % turns, steps, turns, unroll=1):
-        load(Uint32(step))
-
-
-def _turns_at_x(gemm: Gemm) -> int:
-    return gemm.tile.turns if gemm.gathers else gemm.tile.warps
-
-
-def producers(gemm: Gemm) -> int:
-    """The arrivals that fill a stage."""
-    return 1 + 32 * gemm.tile.copiers * gemm.gathers
+def _for_each_stage(load: Constexpr, block: Block, gemm: Constexpr, ring: Constexpr) -> None:
+    for step in cutlass.range(block.warp, cutlass.min(block.steps, Uint32(ring.stages)), gemm.tile.warps, unroll=1):
+        load(block, Uint32(step), gemm, ring)
 
 
 def refill(block: Block, step: Uint32, is_later: Boolean, gemm: Gemm, ring: Ring) -> None:
-    """During a step that is later than the first, the stage of the step before it is filled again."""
-    ahead = step + (ring.stages - 1)
-
-    def in_my_turn(turns: int, load: Callable[..., None]) -> None:
-        my_turn = step % turns == block.warp % turns
-        when(is_later & (ahead < block.steps) & my_turn, lambda: load(block, ahead, gemm, ring))
-
-    if gemm.gathers:
-        in_my_turn(gemm.tile.warps, _load_weights)
-        in_my_turn(gemm.tile.turns, _load_x)
-    else:
-        in_my_turn(gemm.tile.warps, _fill)
+    """During a step that is later than the first, one warp fills the stage of the step before it again."""
+    ahead, my_turn = step + (ring.stages - 1), step % gemm.tile.warps == block.warp
+    when(is_later & (ahead < block.steps) & my_turn, lambda: _fill(block, ahead, gemm, ring))
 
 
 def wait(block: Block, step: Uint32, ring: Ring) -> None:
@@ -78,7 +59,7 @@ def _load_weights(block: Block, step: Uint32, gemm: Gemm, ring: Ring) -> None:
     """Tells the step's barrier what TMA will bring, and loads a box of codes if this step is the first to need it."""
     in_ring, unit = block.steps_before + step, block.first_unit + step * step_units(ring)
     full, starts_box = pipeline.full(block.barriers, ring, in_ring), step % ring.steps_per_box == 0
-    rows = (0 if gemm.gathers else ring.boxes * ring.x_rows) + Int32(starts_box) * gemm.tile.rows
+    rows = ring.boxes * ring.x_rows + Int32(starts_box) * gemm.tile.rows
 
     def load_scales() -> None:
         _copy_scales(block, unit, scales_in_slot(block, step // ring.steps_per_box, gemm, ring), gemm)
@@ -97,13 +78,9 @@ def _load_weights(block: Block, step: Uint32, gemm: Gemm, ring: Ring) -> None:
 
 
 def _load_x(block: Block, step: Uint32, gemm: Gemm, ring: Ring) -> None:
-    """With TMA, the same warp has loaded the step's weights, and so has seen the stage empty."""
+    """The same warp has loaded the step's weights, and so has seen the stage empty."""
     in_ring, stage = block.steps_before + step, x_stage(block, step, ring)
     column = (block.first_unit + step * step_units(ring)) * gemm.format.unit
-    if gemm.gathers:
-        pipeline.wait_until_empty(block.barriers, ring, in_ring)
-        gather.copy(block, stage, column, gemm, ring)
-        return pipeline.arrive_after_copies(block.barriers, ring, in_ring)
     for box in range(ring.boxes):
         to = tma.at(pointer(stage + box * ring.box_bytes), gemm.dtype, x_box(gemm, ring))
         tma.load(block.x, (block.x_row, column + box * BOX_COLUMNS), to, pipeline.full(block.barriers, ring, in_ring))

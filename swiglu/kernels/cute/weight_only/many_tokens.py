@@ -65,8 +65,6 @@ def _step(total: Tensor, block: Block, step: Uint32, units: range, decode: Decod
     stage = tma.at(loads.pointer(loads.x_stage(block, step, ring)), gemm.dtype, layout)
     x, k, size = mma.make_fragment_B(mma.get_slice(0).partition_B(stage)), 0, len(units) // max(ring.boxes, 2)
     loads.wait(block, step, ring)
-    if gemm.gathers:  # Otherwise wgmma might not see what threads have copied.
-        cute.arch.fence_proxy("async.shared", space="cta")
     for part, start in enumerate(range(0, len(units), size)):
         upper, lower = decode(units[start : start + size])
         fragments = [_fragment((upper[i], lower[i], upper[i + 1], lower[i + 1]), gemm) for i in range(0, len(upper), 2)]

@@ -58,8 +58,7 @@ def plan_grouped_gate_up(t: GroupedGateUp, options: Options) -> Plan[GroupedGate
     if not addressable(t.x):
         return CANNOT_IMPLEMENT
     planner = functools.partial(_plan_grouped, options=options, names=GATE_UP, slots=len(t.y), experts=len(t.w_gate))
-    copies = tiles.gathers_first(len(t.y) / len(t.w_gate), t.w_gate.shape[1]) or t.x.stride(0) >= 2**30
-    return gathering_first(planner, t, len(t.y)) if copies else planner(t)
+    return gathering_first(planner, t, len(t.y))
 
 
 @takes(*GroupedLinear._fields)
@@ -136,7 +135,6 @@ def _plan_launch(
         one_token=tokens == 1 and scheduler != "grouped" and tile.tokens == (8,),
         cluster=tile.splits * terms,
         rank=rank,
-        gathers=t.get("tokens") is not None,
         transposed=transposed,
     )
     own = {"x rows": len(x), "x stride": x.stride(0), "out rows": len(out), "out stride": out.stride(0)}

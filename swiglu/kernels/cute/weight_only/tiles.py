@@ -7,7 +7,6 @@ from swiglu.kernels.costs import STEP_BYTES
 
 MOST_STAGES = 8
 BARRIER_BYTES = 16 * MOST_STAGES
-TOKEN_BYTES = 4
 FEW_TOKENS = 16  # Up to here, `mma.sync` is faster than wgmma.
 SM_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # An SM has this much shared memory, and keeps some for each block.
 
@@ -56,7 +55,6 @@ class Tile(NamedTuple):
     blocks: int  # This many share an SM.
     splits: int = 1  # This many thread blocks, which form a cluster, divide K.
     depth: int = 3  # The ring aims to hold this many boxes of codes. With more in flight, a few tokens measured slower.
-    copiers: int = 1  # This many warps share the gather of a step's x.
     triggers: bool = False  # It lets the next kernel's blocks start as soon as its own have.
     preloads: bool = False  # It loads its first weights while the same call's first kernel still runs.
 
@@ -72,16 +70,6 @@ class Tile(NamedTuple):
     def rows(self) -> int:
         return 64 * self.warpgroups
 
-    @property
-    def turns(self) -> int:
-        """A warp gathers x in one of so many steps."""
-        return self.warps // self.copiers
-
-    @property
-    def tail_bytes(self) -> int:
-        """Shared memory ends with a list of the tokens to gather, and the barriers."""
-        return self.tokens[-1] * TOKEN_BYTES + BARRIER_BYTES
-
     def ring(self, tokens: int, x_rows: int, boxes_per_codes: int, scales_bytes: int) -> Ring:
         """The deepest ring that fits, up to `depth`, with the longest steps that leave it enough stages."""
         if tokens <= FEW_TOKENS:
@@ -94,7 +82,7 @@ class Tile(NamedTuple):
             for stages in range(MOST_STAGES, fewest_stages - 1, -1)
             if stages <= max(self.depth * boxes_per_codes // boxes, fewest_stages)
         )
-        room = SM_BYTES // self.blocks - RESERVED_BYTES - self.tail_bytes
+        room = SM_BYTES // self.blocks - RESERVED_BYTES - BARRIER_BYTES
         fitting = [ring for ring in rings if ring.size(self.rows) <= room]
         # A lap of whole boxes of codes is best, since the unrolled loop then knows more of its addresses.
         return next((ring for ring in fitting if ring.stages % ring.steps_per_box == 0), fitting[0])
@@ -112,12 +100,7 @@ LONG = {
     Tile((128,), 2, 2): 0.6,
 }
 # Each is for groups whose mean size is at most this. They differ in size, so the tile has room for larger ones.
-GROUPED = {
-    4: Tile((8, 16), 1, 4),
-    12: Tile((8, 16, 32), 1, 4),
-    24: Tile((16, 32, 48, 64), 2, 2),
-    math.inf: Tile((32, 64, 96, 128), 2, 2),
-}
+GROUPED = {4: Tile((8, 16), 1, 4), 24: Tile((8, 16, 32, 64), 2, 2), math.inf: Tile((32, 64, 96, 128), 2, 2)}
 LARGE_GROUPS = Tile((64, 128, 192, 256), 2, 1)  # No other block hides its start and its epilogue, so K must be long.
 
 
@@ -141,16 +124,12 @@ def choose(problem: Problem) -> Tile:
         return not problem.transposed or (tile.tokens[0] > FEW_TOKENS and tile.warpgroups == 2)
 
     if problem.scheduler == "grouped":
-        if problem.tokens >= 256 and problem.k >= 1536:
+        if problem.tokens >= 256 and problem.k >= 1280:
             return LARGE_GROUPS
         return next(tile for most, tile in GROUPED.items() if problem.tokens <= most and serves(tile))
     tile = next((tile for tile in filter(serves, DENSE) if problem.tokens <= tile.tokens[0]), None)
     tile = _with_splits(tile or min(filter(serves, LONG), key=lambda tile: _time(tile, problem)), problem)
     return _with_overlap(tile, problem)
-
-
-def gathers_first(mean_rows: float, columns: int) -> bool:
-    return False
 
 
 def _with_overlap(tile: Tile, problem: Problem) -> Tile:

@@ -14,7 +14,7 @@ from swiglu.kernels.cute import decoding
 from swiglu.kernels.cute.decoding import MXFP4, UNIT_BYTES
 from swiglu.kernels.cute.ptx import load_transposed, load_vector, load_word, permute
 from swiglu.kernels.cute.weight_only import loads
-from swiglu.kernels.cute.weight_only.block import Block, Gemm, swizzled
+from swiglu.kernels.cute.weight_only.block import Block, Gemm
 from swiglu.kernels.cute.weight_only.tiles import Ring
 
 TERMS = 32  # One `ldmatrix` loads this many, as four words with two of every eight.
@@ -37,8 +37,9 @@ def _my_byte(warp: Uint32, lane: Uint32) -> Uint32:
 def decoder(block: Block, box: Uint32, first: Any, chunk: Any, gemm: Gemm, ring: Ring) -> Callable[[range], Any]:
     """A `many_tokens.Decoder`, whose units are counted from this first one of the box."""
     unit, width = gemm.format.unit, gemm.stored_width
-    in_slot = swizzled(block.lane * width + block.warp * 16 // unit * UNIT_BYTES, width)
-    codes = loads.slot(block, box, gemm, ring) + first * unit * width + in_slot
+    in_slot = block.lane * width + block.warp * 16 // unit * UNIT_BYTES
+    swizzled = in_slot ^ (in_slot >> 3) & (width - UNIT_BYTES)  # TMA's pattern repeats every eight rows.
+    codes = loads.slot(block, box, gemm, ring) + first * unit * width + swizzled
     scales = loads.scales_in_slot(block, box, gemm, ring) + first * unit * loads.scale_bytes(gemm)
 
     def decode(units: range) -> list[list[Int32]]:
