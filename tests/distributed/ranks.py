@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -24,7 +25,8 @@ class Ranks:
         self.folder, self.pipes, self.processes = tempfile.TemporaryDirectory(), [], []
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(rank, self.folder.name, theirs), daemon=True))
+            arguments = rank, self.folder.name, theirs, gc.get_threshold()
+            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
         atexit.register(self.stop)
@@ -55,10 +57,11 @@ class Ranks:
         self.folder.cleanup()
 
 
-def _serve(rank, folder, pipe):
+def _serve(rank, folder, pipe, thresholds):
     # Also on a machine with a GPU these are CPU processes, and interpret Triton.
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", TRITON_INTERPRET="1")
     torch.set_num_threads(1)
+    gc.set_threshold(*thresholds)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=WORLD)
     while True:
         module, name, arguments = pipe.recv()
