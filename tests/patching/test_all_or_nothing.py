@@ -18,7 +18,7 @@ from swiglu.weights import FP8Weight
 from .small import DEVICE, addresses, assert_is_fp8_of, error, pair, run, stock_mlp
 
 PACKAGE = Path(swiglu.__file__).parent
-CHANGING_CODE = str(PACKAGE / "patching"), str(PACKAGE / "weights")
+CHANGING_FILES = {str(path) for folder in ("patching", "weights") for path in (PACKAGE / folder).rglob("*.py")}
 STATES = {
     "stock": swiglu.unpatch,
     "fused": partial(swiglu.patch, recompute=True),
@@ -45,10 +45,10 @@ def interrupted(change, at):
     events = itertools.count()
 
     def profile(frame, event, arg):
-        code = frame.f_code
+        if event not in {"call", "c_return"} or frame.f_code.co_filename not in CHANGING_FILES:
+            return
         # Generators are left out, since Python discards what is raised in one that it is closing.
-        ours = code.co_filename.startswith(CHANGING_CODE) and not code.co_flags & inspect.CO_GENERATOR
-        if ours and event in ("call", "c_return") and next(events) == at:
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR and next(events) == at:
             raise KeyboardInterrupt
 
     sys.setprofile(profile)
