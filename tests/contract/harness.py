@@ -1,6 +1,7 @@
 """Every public op in one form, with a float64 oracle that shares no code with the package."""
 
 import contextlib
+import itertools
 import math
 from dataclasses import dataclass
 from unittest import mock
@@ -110,10 +111,33 @@ some_ops = ops(*KINDS, layouts=(None, "interleaved"))  # for what does not depen
 # Pallas takes no CUDA tensors, which exempts it from CUDA graphs and 2³¹ elements. tests/pallas runs its GPU kernels.
 # CuTe takes only CUDA tensors. Without a GPU, tests/cute compiles its kernels.
 _names = [name for name, row in BACKENDS.items() if not row.refusal(torch.device(DEVICE), torch.float32)]
+# Pallas compiles for each shape and keeps the result only in memory, so its tests share one process.
+_names = [pytest.param(n, marks=pytest.mark.xdist_group(n)) if n == "pallas" else n for n in _names]
 # On a GPU, None is a case of its own: it chooses between kernels by shape.
 backends = pytest.mark.parametrize("backend", [*_names, *([None] if DEVICE == "cuda" else [])])
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
 activations = pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+
+
+def every_pair(*parametrizations):
+    """Crosses these parametrizations on a GPU. Elsewhere it keeps enough cases for any two of their values to meet."""
+    names, axes, ids = [], [], []
+    for each in parametrizations:
+        name, values = each.args
+        label = each.kwargs.get("ids", str)
+        names.append(name)
+        axes.append(list(values))
+        ids.append([label(value) for value in values] if callable(label) else list(label))
+    rows = list(itertools.product(*(range(len(axis)) for axis in axes)))
+    if DEVICE != "cuda":
+        unmet, rows = {row: set(itertools.combinations(enumerate(row), 2)) for row in rows}, []
+        while any(unmet.values()):
+            rows.append(max(unmet, key=lambda row: len(unmet[row])))
+            unmet = {row: pairs - unmet[rows[-1]] for row, pairs in unmet.items()}
+    cases = [[(axis[i], labels[i]) for axis, labels, i in zip(axes, ids, row, strict=True)] for row in sorted(rows)]
+    return pytest.mark.parametrize(
+        names, [pytest.param(*(value for value, _ in case), id="-".join(id for _, id in case)) for case in cases]
+    )
 
 
 def leaves(inputs, dtype=None):

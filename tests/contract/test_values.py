@@ -19,6 +19,7 @@ from .harness import (
     backends,
     dtypes,
     elementwise_ops,
+    every_pair,
     exact,
     frobenius,
     ops,
@@ -30,6 +31,8 @@ from .harness import (
     ulp,
     verify,
 )
+
+half_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 
 
 def tensor(values, dtype=torch.float32):
@@ -46,15 +49,13 @@ def evaluate(op, gate, up, **options):
 
 
 @backends
-@elementwise_ops
-@dtypes
-@activations
+@every_pair(elementwise_ops, dtypes, activations)
 def test_elementwise_results_are_rounded_once(backend, op, dtype, activation):
     verify(op, op.inputs((6,), 320, dtype=dtype), activation=activation, backend=backend)
 
 
 @backends
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
+@half_dtypes
 @activations
 def test_every_gate_within_sixty(backend, dtype, activation):
     gate = torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16).view(dtype)
@@ -132,9 +133,7 @@ def test_approximate_sigmoid_keeps_its_bound(backend, name):
 
 
 @backends
-@product_ops
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
-@pytest.mark.parametrize("tokens", [7, 150])
+@every_pair(product_ops, half_dtypes, pytest.mark.parametrize("tokens", [7, 150]))
 def test_products_are_as_accurate_as_eager(backend, op, dtype, tokens):
     verify(op, op.inputs((tokens,), 264, 200, dtype), backend=backend, floor=0)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
-from contract.harness import ACTIVATIONS, DTYPES, LAYOUTS, SILU, Op, ops
+from contract.harness import ACTIVATIONS, DEVICE, DTYPES, LAYOUTS, SILU, Op, ops
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.experimental import pallas as pl
@@ -146,7 +146,9 @@ def capacity(kind):
 def test_an_export_from_this_host_holds_the_real_kernels(op, kind):
     shapes = [(4096, 14336, 4096), (1, 77, 35), (1000, 3420, 896)]
     turn = LAYOUTS.index(op.layout) + LOWERED_FOR.index(kind)
-    for i, activation in enumerate(ACTIVATIONS.values()):
+    # Three activations in a row meet every shape and dtype, so without a GPU the cases take turns at the two halves.
+    activations = list(enumerate(ACTIVATIONS.values()))
+    for i, activation in activations if DEVICE == "cuda" else activations[3 * (turn % 2) :][:3]:
         dtype = DTYPES[(i + turn) % 3]
         text = exported(op, kind, *shapes[i % 3], dtype, activation=activation)
         expected = {"swiglu_forward" if op.kind == "swiglu" else "swiglu_gate_up", "swiglu_backward"}
