@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib import metadata
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -60,6 +61,23 @@ def pytest_runtest_protocol(item, nextitem):
 
 def pytest_unconfigure():
     gc.unfreeze()  # Triton 3.9 would otherwise report its frozen objects as leaks.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def remember_numpy_dtypes():
+    """Triton's interpreter builds its whole table of NumPy's dtypes at every operation, to look up one."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def remembered(dtype):
+        if (name := dtype.scalar.name) not in known:
+            known[name] = look_up(dtype)
+        return known[name]
+
+    interpreter._get_np_dtype = remembered
 
 
 @pytest.fixture(autouse=True)
