@@ -121,23 +121,26 @@ activations = pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=AC
 
 def every_pair(*parametrizations):
     """Crosses these parametrizations on a GPU. Elsewhere it keeps enough cases for any two of their values to meet."""
-    names, axes, ids = [], [], []
-    for each in parametrizations:
-        name, values = each.args
-        label = each.kwargs.get("ids", str)
-        names.append(name)
-        axes.append(list(values))
-        ids.append([label(value) for value in values] if callable(label) else list(label))
+    axes = [list(_cases(each)) for each in parametrizations]
     rows = list(itertools.product(*(range(len(axis)) for axis in axes)))
     if DEVICE != "cuda":
         unmet, rows = {row: set(itertools.combinations(enumerate(row), 2)) for row in rows}, []
         while any(unmet.values()):
             rows.append(max(unmet, key=lambda row: len(unmet[row])))
             unmet = {row: pairs - unmet[rows[-1]] for row, pairs in unmet.items()}
-    cases = [[(axis[i], labels[i]) for axis, labels, i in zip(axes, ids, row, strict=True)] for row in sorted(rows)]
-    return pytest.mark.parametrize(
-        names, [pytest.param(*(value for value, _ in case), id="-".join(id for _, id in case)) for case in cases]
-    )
+    cases = []
+    for row in sorted(rows):
+        values, ids, marks = zip(*(axis[i] for axis, i in zip(axes, row, strict=True)), strict=True)
+        cases.append(pytest.param(*values, id="-".join(ids), marks=[*itertools.chain(*marks)]))
+    return pytest.mark.parametrize([each.args[0] for each in parametrizations], cases)
+
+
+def _cases(parametrization):
+    """The value, the id and the marks of each case of a parametrization of one name."""
+    ids = parametrization.kwargs.get("ids", str)
+    for i, case in enumerate(parametrization.args[1]):
+        (value,), marks = (case.values, case.marks) if hasattr(case, "marks") else ((case,), ())
+        yield value, ids(value) if callable(ids) else list(ids)[i], marks
 
 
 def leaves(inputs, dtype=None):

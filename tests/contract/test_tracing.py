@@ -9,7 +9,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import swiglu
 from swiglu import Activation
 
-from .harness import DEVICE, GPT_OSS, KINDS, Op, all_ops, assert_same, backends, leaves, ops, some_ops, step, verify
+from .harness import (
+    DEVICE,
+    GPT_OSS,
+    KINDS,
+    Op,
+    all_ops,
+    assert_same,
+    backends,
+    every_pair,
+    leaves,
+    ops,
+    some_ops,
+    step,
+    verify,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -28,9 +42,9 @@ class Recorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@backends
-@some_ops
-def test_one_full_graph_serves_every_token_count(backend, op):
+@every_pair(backends, pytest.mark.parametrize("kind", KINDS), pytest.mark.parametrize("layout", [None, "interleaved"]))
+def test_one_full_graph_serves_every_token_count(backend, kind, layout):
+    op = Op(kind, layout)
     compiler = "inductor" if backend == "triton" else "aot_eager"
     compiled = torch.compile(
         lambda *args: op(*args, activation="gpt_oss", backend=backend), fullgraph=True, dynamic=True, backend=compiler
@@ -40,9 +54,7 @@ def test_one_full_graph_serves_every_token_count(backend, op):
         verify(op, op.inputs((2, 21)), activation=GPT_OSS, function=compiled)
 
 
-@backends
-@ops("swiglu", "mlp", layouts=(None,))
-@pytest.mark.parametrize("built_inside", [False, True])
+@every_pair(backends, ops("swiglu", "mlp", layouts=(None,)), pytest.mark.parametrize("built_inside", [False, True]))
 def test_a_compiled_graph_keeps_no_stale_constant(backend, op, built_inside):
     @torch.compile(fullgraph=True, backend="aot_eager")
     def compiled(setting, *args):

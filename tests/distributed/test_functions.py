@@ -184,7 +184,13 @@ def test_results_of_collectives_that_are_still_running(op, backend):
     assert_close(op(*whole, backend=backend), want[0])
 
 
-@ops("swiglu", "gate_up", "mlp", "recompute", layouts=(None, "gate_up"))
+# Every rank compiles each case twice, so without a GPU the ops take turns at the two layouts.
+COMPILED = [Op("swiglu", "gate_up"), Op("gate_up", None), Op("mlp", "gate_up"), Op("recompute", None)]
+if torch.cuda.is_available():
+    COMPILED += [Op("swiglu", None), Op("gate_up", "gate_up"), Op("mlp", None), Op("recompute", "gate_up")]
+
+
+@pytest.mark.parametrize("op", COMPILED, ids=str)
 @on_ranks
 def test_compiled(op):
     torch.compiler.reset()
