@@ -46,10 +46,10 @@ def one_byte(byte: int) -> Callable[[], tuple]:
 class Maximum(Kernel):
     """A kernel that takes a maximum, which the interpreter's NaN in masked-off lanes would not disturb."""
 
-    def _grade_values(self, answer: Any, case: str) -> Trace:
+    def _grade_values(self, answer: Any, case: str, untouched: dict[str, Any]) -> Trace:
         from swiglu.course.runtime import triton_internals
 
-        trace = super()._grade_values(answer, case)
+        trace = super()._grade_values(answer, case, untouched)
         with triton_internals.undefined_lanes_large():
             again = self._trace(answer, self._inputs(case))
         if self._mismatch(again.result, self.reference, case):

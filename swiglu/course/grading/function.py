@@ -79,13 +79,12 @@ class Function(Exercise):
         # Every value comes before any cost, so that "right, but" is true.
         traces = {}
         for case in self.cases:
-            with in_case(f'Case "{case}"', self._inputs(case)):
-                traces[case] = self._grade_values(answer, case)
+            with in_case(f'Case "{case}"', inputs := self._inputs(case)):
+                traces[case] = self._grade_values(answer, case, inputs), inputs
         if self.gate in inspect.signature(self.reference).parameters:
-            with in_case(f'Case "{LARGE_GATES}"', self._inputs(LARGE_GATES)):
-                self._grade_values(answer, LARGE_GATES)
-        for case, trace in traces.items():
-            inputs = self._inputs(case)
+            with in_case(f'Case "{LARGE_GATES}"', inputs := self._inputs(LARGE_GATES)):
+                self._grade_values(answer, LARGE_GATES, inputs)
+        for case, (trace, inputs) in traces.items():
             with in_case(f'Case "{case}"', inputs):
                 self._grade_cost(trace, inputs)
 
@@ -172,14 +171,15 @@ class Function(Exercise):
                 return found
         return None
 
-    def _grade_values(self, answer: Any, case: str) -> Trace:
+    def _grade_values(self, answer: Any, case: str, untouched: Named) -> Trace:
+        """The answer gets inputs of its own, which must still equal `untouched` afterwards."""
         inputs = self._inputs(case)
         try:
             trace = self._trace(answer, inputs)
         except Wrong as wrong:
             strides = "overflowed" not in str(wrong) and self._stride_cause(answer, case)
             raise Wrong(f"{wrong}\nLikely cause: {strides}" if strides else str(wrong)) from None
-        for name, before in self._inputs(case).items():
+        for name, before in untouched.items():
             if isinstance(before, Tensor) and (
                 changed := compare.mismatch(name, inputs[name], before, before.dtype, (0, 0))
             ):
