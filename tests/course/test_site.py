@@ -23,7 +23,9 @@ pytestmark = pytest.mark.xdist_group("site")
 
 def build(source, conf, out):
     """Returns the warnings."""
-    command = [sys.executable, "-m", "sphinx", "--quiet", "--conf-dir", conf, source, out]
+    # Sphinx makes so many nodes that, at the collector's default threshold, a fifth of its time goes to collections.
+    sphinx = "import gc, sys; gc.set_threshold(50_000); from sphinx.cmd.build import main; sys.exit(main(sys.argv[1:]))"
+    command = [sys.executable, "-c", sphinx, "--quiet", "--conf-dir", conf, source, out]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     return done.stderr
