@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swiglu.formats import FlexTensor
+from swiglu.formats import FP8_ALIGNMENT, FlexTensor
 from swiglu.kernels import backends, interface
 from swiglu.kernels.interface import Quantization
 from swiglu.layout import rows
@@ -26,14 +26,15 @@ WEIGHT_ONLY_FLOPS = 50e9
 def plan_fp8(t: Any, o: Options) -> "WeightOnly | InFP8":
     """The choice is the plan's and not the caller's, so one compiled graph serves every number of tokens."""
     gemm.require_fp8(t.x.device, o.backend)
-    return WeightOnly(t, o) if t.x.element_size() == 2 and _is_short(t, o.backend) else InFP8(t, o)
+    return WeightOnly(t, o) if t.x.element_size() == 2 and _is_short(t, o) else InFP8(t, o)
 
 
-def _is_short(t: Any, backend: str | None) -> bool:
-    tokens, device = t.x.shape[:-1].numel(), t.x.device
-    has_cute = backend in (None, "cute") and "cute" in backends.defaults(device, t.x.dtype)
+def _is_short(t: Any, o: Options) -> bool:
+    tokens, sizes = t.x.shape[:-1].numel(), (t.x.shape[-1], gate_up.width(t.w, o.layout), len(t.w_down))
+    has_cute = o.backend in (None, "cute") and "cute" in backends.defaults(t.x.device, t.x.dtype)
+    fits_cute = all(size % FP8_ALIGNMENT == 0 for size in sizes)
     is_small = tokens <= gemm.FEW_TOKENS and gemm.flops(t.x, t.w, t.w_up, t.w_down) <= WEIGHT_ONLY_FLOPS
-    return tokens <= WEIGHT_ONLY_TOKENS or (has_cute and is_small)
+    return tokens <= WEIGHT_ONLY_TOKENS or (has_cute and fits_cute and is_small)
 
 
 def _gate_up_operands(t: Any, x: Tensor, y: Tensor, x_scale: Tensor | None = None) -> interface.GateUp:

@@ -21,6 +21,7 @@ from swiglu.kernels.interface import tma_can_store
 from swiglu.kernels.launcher import is_hopper
 from swiglu.nn import GatedMLP
 from swiglu.ops import mlp_plans
+from swiglu.ops.elementwise import Options
 from swiglu.ops.gemm import FEW_TOKENS
 from swiglu.ops.mlp import Operands
 from swiglu.ops.mlp_plans import WEIGHT_ONLY_TOKENS
@@ -90,7 +91,7 @@ def test_it_is_the_mlp_to_within_fp8s_error(backend, shape, delayed):
 def test_a_few_tokens_in_16_bits_are_not_quantised(backend, dtype, patched):
     """So all of their error is the weights'. The width needs padding."""
     has_cute = backend in (None, "cute") and "cute" in defaults(torch.device(DEVICE), dtype)
-    most = FEW_TOKENS if has_cute else WEIGHT_ONLY_TOKENS
+    most = FEW_TOKENS if has_cute and not patched else WEIGHT_ONLY_TOKENS  # Only `FlexMLP` pads the whole width.
     mlp, x = gated(bias=True).to(dtype), randn(most + 1, 64, dtype=dtype)
     rounded = copy.deepcopy(mlp).float()
     for layer in rounded.children():
@@ -113,6 +114,7 @@ def test_a_few_tokens_in_16_bits_are_not_quantised(backend, dtype, patched):
     [
         (256, 2304, 5760, None, True),
         (257, 2304, 5760, None, False),
+        (200, 2048, 5464, None, False),
         (128, 4096, 14336, "cute", True),
         (192, 4096, 14336, None, False),
         (64, 8192, 28672, None, True),
@@ -122,7 +124,9 @@ def test_a_few_tokens_in_16_bits_are_not_quantised(backend, dtype, patched):
 def test_with_cute_a_small_mlp_leaves_more_tokens_unquantised(tokens, hidden, width, backend, is_short, monkeypatch):
     monkeypatch.setattr("swiglu.kernels.backends.defaults", lambda device, dtype: ["cute", "triton"])
     x, w = torch.empty(tokens, hidden, device="meta"), torch.empty(width, hidden, dtype=E4M3, device="meta")
-    assert mlp_plans._is_short(Operands(x, w, w, None, None, w.T, None), backend) == is_short
+    assert (
+        mlp_plans._is_short(Operands(x, w, w, None, None, w.T, None), Options(Activation(), None, backend)) == is_short
+    )
 
 
 def test_one_compiled_graph_serves_both_routes():
