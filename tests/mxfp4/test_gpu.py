@@ -58,6 +58,9 @@ def test_layers_that_overlap_by_pdl_give_what_they_give_one_at_a_time(kind, toke
 @pytest.mark.parametrize("kind", ["mlp", "experts"])
 @formats
 def test_the_sanitizer_finds_nothing(backend, tool, kind, format):
-    """racecheck does not see that one lane releases a stage for its whole warp, so the simulator checks dgrad."""
-    unwatched = "dgrad" if tool == "racecheck" else None
-    assert "4 calls are finite" in sanitizer.output_of(tool, "mxfp4.ragged", backend, format, kind, unwatched=unwatched)
+    """racecheck reports dgrad's `cp.async` of scales, in which the simulator finds no race.
+
+    The likely cause is that one lane releases a stage for its whole warp. That has not been confirmed on a GPU.
+    """
+    excused = "dgrad" if tool == "racecheck" else None
+    assert "4 calls are finite" in sanitizer.output_of(tool, "mxfp4.ragged", backend, format, kind, excused=excused)
