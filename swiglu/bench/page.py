@@ -33,8 +33,8 @@ METHOD = """\
   longer. A sample is the mean of a turn, less the calls in its first quarter, during which the clock is still the
   previous contender's.
 - **The host counts in a short step.** Where Python takes longer to launch a step than the GPU takes to run it, the time
-  is the host's, for the peers too. Hosts of the same GPU differ in that by a factor of up to three, and these records
-  come from a slow one: most steps under about 5 ms wait for it. Such a ratio can be higher or lower on yours.
+  is the host's, for the peers too. Hosts of the same GPU differ in that by a factor of up to three. In these records,
+  most steps under about 2 ms wait for it. Such a ratio can be higher or lower on yours.
 - **Shuffled rounds.** Long GEMMs run into the power limit, so their speed depends on what ran before. Contenders
   take turns in a new order each round. Compare figures within one case only, which is a column of a table.
 - **Noise and ties.** `swiglu again` is the same call timed under a second name. A gap is a tie if it is within 2%,
