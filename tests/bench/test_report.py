@@ -146,7 +146,8 @@ def suites_but(*owed):
 @suites_but("sweep")
 def test_every_suite_ships_a_record_of_all_its_cases(name):
     assert (SHIPPED / f"{name}.json").exists()
-    assert {row.case for row in load(SHIPPED / f"{name}.json").rows} == set(SUITES[name].cases)
+    record = load(SHIPPED / f"{name}.json")
+    assert (record.suite, {row.case for row in record.rows}) == (name, set(SUITES[name].cases))
 
 
 @pytest.mark.parametrize(("fingerprint", "warning"), [(None, "has no fingerprint"), ("0" * 16, "**Stale:**")])

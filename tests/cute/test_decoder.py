@@ -11,7 +11,7 @@ from contract.harness import exact, pack, randn
 from cute import quantised
 from cute.quantised import FP8, FP8_HALF, MXFP4, Case, Projection, assert_rounded, poisoned, run, strided
 from swiglu.kernels import costs, grouped
-from swiglu.kernels.cute.gemm import down_backward, tiles
+from swiglu.kernels.cute.gemm import decoder, down_backward, tiles
 from swiglu.kernels.cute.gemm import grouped as grouped_gemms
 from swiglu.kernels.interface import DownBackward, Refusal
 
@@ -130,3 +130,11 @@ def test_down_backward_refuses(case, tokens, k, only_if_faster, reason):
     operands = DownBackward(**Backward(case, (64, k), tokens).fields)
     plan = down_backward.plan_down_backward(operands, case.options._replace(only_if_faster=only_if_faster))
     assert isinstance(plan, Refusal) and reason in plan.reason
+
+
+def test_down_backward_refuses_weights_that_are_packed_along_k():
+    case = Case(MXFP4, PING_PONG)
+    operands, p = DownBackward(**Backward(case, (64, 256), 3).fields), Projection(case, (64, 256), 3)
+    plan = down_backward.plan_down_backward(operands._replace(w_down=p.w.T, w_down_scale=p.scale.T), case.options)
+    assert isinstance(plan, Refusal)
+    assert "other axis" in decoder.stored(operands.d_out, "w_down", p.w, p.scale).reason

@@ -1,4 +1,4 @@
-"""The values of Hopper's forward GEMMs on quantised weights, against float64.
+"""The values of Hopper's forward and dgrad GEMMs on quantised weights, against float64.
 
 With no GPU, `simulator/` runs the PTX of a few cases. Set SWIGLU_SIMULATE_ALL=1 to have it run all but the largest.
 """
