@@ -19,7 +19,7 @@ from swiglu.weight_only import shape_of
 
 # Up to here an FP8 MLP's time is that of reading its weights, so quantising the activations would only add launches.
 WEIGHT_ONLY_TOKENS = 64
-# Up to `gemm.FEW_TOKENS` the other route has six launches, which take the host longer than CuTe's two take for this.
+# Up to `gemm.FEW_TOKENS` the other route has six launches. CuTe's two do this much work before the host has made those.
 WEIGHT_ONLY_FLOPS = 50e9
 
 

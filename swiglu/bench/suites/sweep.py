@@ -13,10 +13,11 @@ from swiglu.bench.fingerprint import KERNELS
 from swiglu.bench.record import FP8, MXFP4, OURS, Case
 from swiglu.bench.suite import Call, Compiling, Suite, Trial, in_float32, patched, random, sharing_weights
 from swiglu.bench.suites import experts_step, flex_mlp, lora_mlp, mlp
+from swiglu.bench.suites.mlp import CHECKPOINTED, STEP
+from swiglu.bench.suites.model import STOCK
 from swiglu.bench.targets import TIE, Target
 
-STOCK = "stock"
-INFERENCE, STEP, CHECKPOINTED, LORA = "inference", "step", "checkpointed step", "LoRA step"
+INFERENCE, LORA = "inference", "LoRA step"
 FORMATS = {INFERENCE: (FP8, MXFP4), LORA: (MXFP4,)}
 MODELS = Case(1, 2304, 5760), Case(1, 1536, 512, layout=routed.PLAIN, experts=40, top_k=8, model="Granite-3B")
 DECODING, PROMPT, BATCH = 3, 150, 3000
