@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from swiglu import reference
 from swiglu.bench import peers
 from swiglu.bench.record import Case, Row, Storage
-from swiglu.bench.suite import patched, random
+from swiglu.bench.suite import deferred, patched, random
 from swiglu.bench.tables import table
 from swiglu.layout import Layout
 
@@ -118,11 +117,7 @@ class Layer:
         return module
 
     def patched(self, backend: str | None = None) -> peers.Function:
-        @cache  # Patching waits for the first call, so that a failure leaves out only this contender.
-        def module() -> nn.Module:
-            return patched(nn.ModuleDict({"experts": self.stock()}), backend)["experts"]
-
-        return lambda x, index, weights: module()(x, index, weights)
+        return deferred(lambda: patched(nn.ModuleDict({"experts": self.stock()}), backend)["experts"])
 
     def with_matrices(self, w: Tensor, w_down: Tensor) -> "Layer":
         return Layer(self.case, self.parameters | {"gate_up_proj": w, "down_proj": w_down})

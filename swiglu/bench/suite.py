@@ -222,6 +222,12 @@ def patched(module: Module, backend: str | None = None) -> Module:
     return module
 
 
+def deferred(make: Callable[[], Callable[..., T]]) -> Callable[..., T]:
+    """The function that `make` returns. It is made at its first call, so a failure leaves out only that contender."""
+    made = cache(make)
+    return lambda *inputs: made()(*inputs)
+
+
 def on_each_backend(call: Callable[..., Any], case: Case, device: str) -> dict[str, Call]:
     """`call` as a contender for each GPU backend that can run it, such as `swiglu triton`."""
     where = torch.device(device), getattr(torch, case.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from swiglu.bench.adapters import PEFT, RANK, Step
 from swiglu.bench.fingerprint import KERNELS
 from swiglu.bench.record import FROZEN, MXFP4, OURS, TRITON, Case, Row
 from swiglu.bench.routed import Layer, is_of
-from swiglu.bench.suite import Compiling, Suite, Trial, gets_extra_row, patched, random, sharing_weights
+from swiglu.bench.suite import Compiling, Suite, Trial, deferred, gets_extra_row, patched, random, sharing_weights
 from swiglu.bench.suites.experts_step import STEP, TOLERANCE, step_bytes
 from swiglu.bench.targets import Target
 from swiglu.patching.transformers_internals import GATING
@@ -72,9 +72,7 @@ def functions(layer: Layer, stock: nn.ModuleDict) -> dict[str, peers.Function]:
     views = partial(adapters.of_experts, stock["experts"], case)
 
     def ours(backend: str | None) -> peers.Function:
-        # Patching waits for the first call, so that a failure leaves out only this contender.
-        module = cache(lambda: patched(sharing_weights(stock), backend)["experts"])
-        return lambda *inputs: module()(*inputs)
+        return deferred(lambda: patched(sharing_weights(stock), backend)["experts"])
 
     def on_copies(function: peers.Function) -> peers.Function:
         """A grouped GEMM cannot read PEFT's B, whose experts are its innermost axis."""
@@ -85,8 +83,7 @@ def functions(layer: Layer, stock: nn.ModuleDict) -> dict[str, peers.Function]:
     if gets_extra_row(case, [QWEN3], CASES):
         contenders[TRITON] = ours("triton")
     if gets_extra_row(case, IN_MXFP4, CASES) and quantized.has_mxfp4_form(case):
-        in_mxfp4 = cache(lambda: quantized.patched_as(MXFP4, stock, shared=adapters.trained(stock))["experts"])
-        contenders[MXFP4] = lambda *inputs: in_mxfp4()(*inputs)
+        contenders[MXFP4] = deferred(lambda: quantized.patched_as(MXFP4, stock, adapters.trained(stock))["experts"])
     contenders[PEFT] = stock["experts"]
     if not layer.is_gpt_oss:
         sonic = routed_peers.sonic(layer)

@@ -10,7 +10,7 @@ from torch import Tensor
 import swiglu
 from swiglu.bench import peers, timing
 from swiglu.bench.record import OURS, Case, Row, Storage
-from swiglu.bench.suite import Call, Suite, Trial, gets_extra_row, patched, random
+from swiglu.bench.suite import Call, Suite, Trial, deferred, gets_extra_row, patched, random
 from swiglu.bench.suites import elementwise, gate_up
 from swiglu.bench.targets import Target, of_op
 from swiglu.layout import pack
@@ -107,13 +107,9 @@ def patched_step(inputs: Sequence[Tensor], dy: Tensor) -> Step:
     """A checkpointed step of a Llama MLP module that `swiglu.patch` has taken over."""
     x, w_down, w_gate, w_up = inputs
     module = peers.LlamaMLP(w_gate, w_up, w_down)
-
-    @cache  # Patching waits for the first call, so that a failure leaves out only this contender.
-    def function() -> peers.Function:
-        return peers.checkpointed(patched(module))
-
+    function = deferred(lambda: peers.checkpointed(patched(module)))
     parameters = module.down_proj.weight, module.gate_proj.weight, module.up_proj.weight
-    return Step(lambda x, *_: function()(x), [x, *parameters], "separate", dy)
+    return Step(lambda x, *_: function(x), [x, *parameters], "separate", dy)
 
 
 def input_gradient(function: peers.Function, inputs: Sequence[Tensor], dy: Tensor) -> tuple[Tensor, ...]:

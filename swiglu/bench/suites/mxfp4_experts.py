@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from swiglu.bench.mxfp4_peers import HUMMING
 from swiglu.bench.record import FP8, LIMIT, OURS, OURS_16_BIT, TRITON, Case, Row
 from swiglu.bench.routed import Layer, is_of
 from swiglu.bench.routed_peers import TRITON_KERNELS
-from swiglu.bench.suite import Call, Compiling, Suite, Trial, graphed, kept, random, some_rows
+from swiglu.bench.suite import Call, Compiling, Suite, Trial, deferred, graphed, kept, random, some_rows
 from swiglu.bench.suites import experts
 from swiglu.bench.suites.experts import IN_GRAPH
 from swiglu.bench.suites.flex_mlp import TOLERANCE as FP8_TOLERANCE
@@ -57,13 +57,13 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
         options: dict[str, Any] = {"layout": layer.layout, "activation": layer.activation, "backend": backend}
         return swiglu.experts(x, index, weights, w, w_down, forms.b, forms.b_down, **options)
 
-    humming = cache(lambda: mxfp4_peers.humming_experts(layer, forms.in_humming[0], forms.in_humming[1], index))
+    humming = deferred(lambda: mxfp4_peers.humming_experts(layer, forms.in_humming[0], forms.in_humming[1], index))
     calls: dict[str, Call] = {
         OURS: lambda: ours(forms.in_mxfp4),
         TRITON: lambda: ours(forms.in_mxfp4, "triton"),
         OURS_16_BIT: partial(ours, forms.in_16_bits),
         FP8: lambda: forms.in_fp8(x, index, weights),
-        HUMMING: lambda: humming()(x, weights),
+        HUMMING: partial(humming, x, weights),
     }
     if routed_peers.triton_kernels_can_route(case):
         calls[TRITON_KERNELS] = partial(forms.triton_kernels, x, logits)

@@ -1,7 +1,7 @@
 """The dense MLP with MXFP4 weights, without gradients, beside the same in FP8 and in 16 bits."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ import swiglu
 from swiglu.bench import mxfp4_peers, peers, quantized, timing
 from swiglu.bench.mxfp4_peers import HUMMING, QUACK
 from swiglu.bench.record import FP8, LIMIT, OURS, OURS_16_BIT, TRITON, Case, Row
-from swiglu.bench.suite import Call, Compiling, Suite, Trial, graphed, some_rows
+from swiglu.bench.suite import Call, Compiling, Suite, Trial, deferred, graphed, some_rows
 from swiglu.bench.suites import experts, flex_mlp, gate_up, mlp
 from swiglu.bench.suites.experts import IN_GRAPH
 from swiglu.bench.suites.flex import packing
@@ -29,24 +29,17 @@ def trials(case: Case, device: str) -> Iterator[Trial]:
     w_gate, w_up = gate_up.unpacked(weights, case.layout)
     w = pack(w_gate, w_up, layout, 0)
     w4, w_down4 = map(swiglu.MXFP4.quantize, (w, w_down))
-    in_fp8 = cache(lambda: swiglu.flex.FlexMLP.from_module(flex_mlp.module_of(w_gate, w_up, w_down)))
+    in_fp8 = deferred(lambda: swiglu.flex.FlexMLP.from_module(flex_mlp.module_of(w_gate, w_up, w_down)))
 
     def peer(linear: Callable[[swiglu.MXFP4], peers.Function]) -> Call:
-        @cache  # Repacking waits for the first call, so that a failure leaves out only this contender.
-        def gemms() -> tuple[peers.Function, peers.Function]:
-            return linear(w4), linear(w_down4)
-
-        def call() -> Tensor:
-            first, second = gemms()
-            return second(swiglu.swiglu_packed(first(x), layout=layout))
-
-        return call
+        first, second = deferred(partial(linear, w4)), deferred(partial(linear, w_down4))
+        return lambda: second(swiglu.swiglu_packed(first(x), layout=layout))
 
     calls: dict[str, Call] = {
         OURS: partial(swiglu.mlp_packed, x, w4, w_down4, layout=layout),
         TRITON: partial(swiglu.mlp_packed, x, w4, w_down4, layout=layout, backend="triton"),
         OURS_16_BIT: partial(swiglu.mlp_packed, x, w, w_down, layout=layout),
-        FP8: lambda: in_fp8()(x),
+        FP8: partial(in_fp8, x),
         QUACK: peer(mxfp4_peers.quack_linear),
         HUMMING: peer(partial(mxfp4_peers.humming_linear, tokens=case.tokens)),
     }

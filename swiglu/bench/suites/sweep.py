@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from swiglu.bench import adapters, peers, quantized, routed, timing
 from swiglu.bench.adapters import RANK, Step
 from swiglu.bench.fingerprint import KERNELS
 from swiglu.bench.record import FP8, MXFP4, OURS, Case
-from swiglu.bench.suite import Call, Compiling, Suite, Trial, in_float32, patched, random, sharing_weights
+from swiglu.bench.suite import Call, Compiling, Suite, Trial, deferred, in_float32, patched, random, sharing_weights
 from swiglu.bench.suites import experts_step, flex_mlp, lora_mlp, mlp
 from swiglu.bench.suites.mlp import CHECKPOINTED, STEP
 from swiglu.bench.suites.model import STOCK
@@ -57,11 +57,7 @@ def trial(op: str, model: nn.ModuleDict, inputs: Sequence[Tensor], case: Case, i
     models[STOCK] = lambda: model
 
     def contender(make: Callable[[], nn.ModuleDict]) -> Call:
-        @cache  # Patching waits for the first call, so that a failure leaves out only this contender.
-        def call() -> Call:
-            return call_of(op, make(), inputs, dy, is_compiled)
-
-        return lambda: call()()
+        return deferred(lambda: call_of(op, make(), inputs, dy, is_compiled))
 
     def expected(is_rounded: bool) -> object:
         exact = in_float32(model)
