@@ -21,6 +21,7 @@ from swiglu.ops.mlp import Mlp, Operands
 from swiglu.ops.recompute import Recompute
 from swiglu.ops.routing import route
 from swiglu.torch_internals import is_dtensor, weight_and_bias
+from swiglu.weights import operand_of
 
 
 class GatedMLP(nn.Module):
@@ -140,7 +141,7 @@ def gated_mlp_in_mxfp4(
     found: list[Any] = projections.read_as_in_forward(layers, projections.mxfp4_linear)
     if any(each is None for each in found):
         return gated_mlp(x, gate, up, down, layout, activation, recompute, backend)
-    found = [projections.Projection(weight.operand(), *rest) for weight, *rest in found]
+    found = [projections.Projection(operand_of(weight), *rest) for weight, *rest in found]
     return _with_adapters(x, found, layout, activation, recompute, backend)
 
 

@@ -20,7 +20,7 @@ from swiglu.patching.reading.experts import Reading, Stacks, read
 from swiglu.patching.transformers_internals import ARGUMENTS, BIASES, GATING, WEIGHTS, experts_implementation
 from swiglu.torch_internals import constant_when_compiled, is_dtensor
 from swiglu.torch_internals.module_tables import own_tensors, submodules
-from swiglu.weights import DTYPES, FrozenWeight
+from swiglu.weights import DTYPES, FrozenWeight, operand_of
 
 _WEIGHTS_AND_BIASES = (*WEIGHTS, *BIASES)
 
@@ -206,7 +206,7 @@ def _run(
     if settings.recompute and torch.is_grad_enabled():
         run = partial(checkpoint, run, use_reentrant=False)
     if isinstance(tensors[0], FrozenWeight) and settings.is_quantized:
-        tensors[0], tensors[1] = tensors[0].operand(), tensors[1].operand()
+        tensors[0], tensors[1] = operand_of(tensors[0]), operand_of(tensors[1])
     elif stacks.transposed:
         tensors[0], tensors[1] = tensors[0].mT, tensors[1].mT
     return run(settings, lora, *inputs, *tensors)

@@ -16,7 +16,7 @@ from swiglu.ops.mlp import Mlp, Operands
 from swiglu.ops.mlp_weight_only import MlpWeightOnly
 from swiglu.ops.routing import route
 from swiglu.patching.base import Settings, stands_for
-from swiglu.weights import FP8Weight, MXFP4Weight
+from swiglu.weights import FP8Weight, MXFP4Weight, operand_of
 
 
 def on_bare_layers(x: Tensor, layers: Any, settings: Settings) -> Tensor | None:
@@ -41,8 +41,8 @@ def on_bare_layers(x: Tensor, layers: Any, settings: Settings) -> Tensor | None:
 
 def on_quantized(x: Tensor, gate: Any, up: Any, down: Any, settings: Settings) -> Tensor:
     """Each projection is a weight and a bias. The weights are all in FP8 or all in MXFP4, and a packed up's is None."""
-    (w, scale), (w_down, down_scale) = gate[0].operand(), down[0].operand()
-    w_up, up_scale = (None, None) if up[0] is None else up[0].operand()
+    (w, scale), (w_down, down_scale) = operand_of(gate[0]), operand_of(down[0])
+    w_up, up_scale = (None, None) if up[0] is None else operand_of(up[0])
     tensors = x, w, w_up, gate[1], up[1], w_down, down[1], scale, up_scale, down_scale
     options = settings.activation, settings.layout, settings.backend
     if type(gate[0]) is FP8Weight:

@@ -16,6 +16,7 @@ from swiglu.weights.expanded import ExpandedWeight
 from swiglu.weights.fp8 import FP8Stack, FP8Weight, TransposedFP8Stack
 from swiglu.weights.frozen import FrozenWeight
 from swiglu.weights.mxfp4 import MXFP4Weight, TransposedMXFP4Weight
+from swiglu.weights.operand import operand_of
 from swiglu.weights.prequantized import PrequantizedWeight
 from swiglu.weights.quantized import DTYPES, QuantizedWeight
 from swiglu.weights.store import Store, despite_interrupts
@@ -33,4 +34,5 @@ __all__ = [
     "TransposedFP8Stack",
     "TransposedMXFP4Weight",
     "despite_interrupts",
+    "operand_of",
 ]
