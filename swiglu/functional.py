@@ -201,7 +201,7 @@ def mlp_packed(
 
 
 def _mlp(operands: mlp_op.Operands, options: Options, recompute: bool, lora: Mapping[str, LoRA] | None) -> Tensor:
-    """`Mlp.apply` goes on to choose between its own op, and two autograd nodes for training."""
+    """`Mlp.apply` goes on to choose between its own op, and autograd nodes for training."""
     is_quantized = isinstance(operands.w, FORMS)
     if recompute is False and lora is None and not is_quantized:
         return route(Mlp, operands, options)

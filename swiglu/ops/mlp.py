@@ -1,7 +1,8 @@
 """`swiglu::mlp`: the whole MLP without gradients, on weights in 16 or more bits, or in FP8.
 
 It is one op, so that decoding pays the host for one call, and so that a compiled or exported graph runs the same
-kernels as an eager call. A call that needs gradients becomes two autograd nodes instead, `gate_up` and `down`.
+kernels as an eager call. A call that needs gradients becomes two autograd nodes instead, `gate_up` and `down`, which
+`mlp_joined.py` joins if it is small.
 
 With scales for its weights it is in FP8, by one of the two routes in `mlp_plans.py`.
 """
@@ -23,6 +24,7 @@ from swiglu.ops.gate_up import GateUp
 from swiglu.ops.gate_up_gemm import plan_gate_up
 from swiglu.ops.library import register
 from swiglu.ops.linear import linear
+from swiglu.ops.mlp_joined import OneNode
 from swiglu.ops.mlp_plans import plan_fp8
 from swiglu.ops.operator import Allocator, ByName, Checked, Op, needs_grad
 from swiglu.ops.recompute import Recompute
@@ -82,8 +84,12 @@ class Mlp(Op[Operands, Options, Tensor]):
             return cls.call(t, o)
         if t.w_scale is not None:
             checks.for_inference(cls.schema.fields, t)
-        CheckedMlp.once(t.for_training(), o)
-        return two_nodes(gate_up.Operands(t.x, t.w, t.w_up, t.b, t.b_up), t.w_down, None, t.b_down, o)
+        trained = t.for_training()
+        first_half = recompute.first_half(trained, t.x)
+        if needs_grad(first_half) and (plan := OneNode.plan(trained, o)):
+            return OneNode.with_autograd(*trained, (plan, trained, o))[0]
+        CheckedMlp.once(trained, o)
+        return two_nodes(first_half, t.w_down, None, t.b_down, o)
 
     @classmethod
     def check(cls, t: Operands, o: Options) -> None:

@@ -44,7 +44,7 @@ class Operands(NamedTuple):
     b_down: Annotated[Tensor | None, Axes("out", summand=True)]
 
 
-def _first_half(t: "Operands | BackwardOperands", x: Tensor) -> gate_up.Operands:
+def first_half(t: "Operands | BackwardOperands", x: Tensor) -> gate_up.Operands:
     return gate_up.Operands(x, w=t.w, w_up=t.w_up, b=t.b, b_up=t.b_up)
 
 
@@ -83,12 +83,12 @@ class Recompute(Op[Operands, Options, Tensor]):
     def __init__(self, t: Operands, o: Options) -> None:
         x, self.options = rows(t.x), o
         chunks = _chunks(len(x), max(MIN_TOKENS, ELEMENTS // max(t.w_down.shape[1], 1)))
-        self.chunks = [(tokens, GateUp(_first_half(t, x[tokens]), gate_up.Options(*o))) for tokens in chunks]
+        self.chunks = [(tokens, GateUp(first_half(t, x[tokens]), gate_up.Options(*o))) for tokens in chunks]
 
     def run(self, t: Operands) -> Tensor:
         out, x = self.allocate(t, self.options), rows(t.x)
-        for tokens, first_half in self.chunks:
-            gemm.linear(first_half.run(_first_half(t, x[tokens]))[0], t.w_down, t.b_down, out=rows(out)[tokens])
+        for tokens, plan in self.chunks:
+            gemm.linear(plan.run(first_half(t, x[tokens]))[0], t.w_down, t.b_down, out=rows(out)[tokens])
         return out
 
     @classmethod
@@ -102,7 +102,7 @@ class Recompute(Op[Operands, Options, Tensor]):
 
     @classmethod
     def in_torch(cls, t: Operands, o: Options) -> Tensor:
-        return F.linear(GateUp.in_torch(_first_half(t, t.x), gate_up.Options(*o))[0], t.w_down, t.b_down)
+        return F.linear(GateUp.in_torch(first_half(t, t.x), gate_up.Options(*o))[0], t.w_down, t.b_down)
 
     @staticmethod
     def flops(t: Operands, o: Options) -> int:
@@ -204,11 +204,11 @@ class RecomputeBackward(Op[BackwardOperands, BackwardOptions, list[Tensor]]):
 
     @classmethod
     def in_torch(cls, t: BackwardOperands, o: BackwardOptions) -> list[Tensor]:
-        first_half = _first_half(t, t.x)
-        operands = down.BackwardOperands(t.d_out, *gate_up.pre_activations(first_half), t.w_down)
+        first = first_half(t, t.x)
+        operands = down.BackwardOperands(t.d_out, *gate_up.pre_activations(first), t.w_down)
         *dh, y = down.DownBackward.in_torch(operands, down.BackwardOptions(o.activation, o.layout, None, want_y=True))
         wanted = by_name(gate_up.Operands, lambda name: name in o.wanted)
-        gradients = gate_up.linear_gradients(dh[0], None if o.layout else dh[1], first_half, wanted, None)
+        gradients = gate_up.linear_gradients(dh[0], None if o.layout else dh[1], first, wanted, None)
         gradients["w_down"] = gemm.wgrad(t.d_out, y, "w_down" in o.wanted)
         return present(*[gradients[name] for name in o.wanted])
 

@@ -12,8 +12,10 @@ import torch.nn.functional as F
 
 import swiglu
 from swiglu import Activation
+from swiglu.kernels import plans
 from swiglu.kernels.backends import BACKENDS
 from swiglu.kernels.launcher import Launcher
+from swiglu.ops import mlp_joined
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -153,6 +155,26 @@ def step(function, inputs, dy=None):
     y = function(*inputs)
     dy = torch.randn_like(y) if dy is None else dy.to(y.dtype)
     return [y.detach(), *torch.autograd.grad(y, inputs, dy)], dy
+
+
+@contextlib.contextmanager
+def joining_up_to(nbytes):
+    """With -1, an MLP of any size is two autograd nodes, as a large one is."""
+    plans.clear()
+    try:
+        with mock.patch.object(mlp_joined, "MOST_BYTES_HELD", nbytes):
+            yield
+    finally:
+        plans.clear()
+
+
+def own_nodes(out):
+    """The names of the nodes behind a result, without those that accumulate into leaves."""
+    found, waiting = set(), [out.grad_fn]
+    while waiting:
+        found.add(node := waiting.pop())
+        waiting += [earlier for earlier, _ in node.next_functions if earlier and not hasattr(earlier, "variable")]
+    return sorted(node.name() for node in found)
 
 
 def ulp(value, dtype):

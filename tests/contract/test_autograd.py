@@ -19,6 +19,7 @@ from .harness import (
     backends,
     exact,
     frobenius,
+    joining_up_to,
     leaves,
     ops,
     randn,
@@ -70,7 +71,8 @@ def test_what_is_saved(backend, op):
 def test_the_mlp_frees_its_pre_activations_before_the_last_gemms(backend):
     op = Op("mlp", None)
     inputs = leaves(op.inputs((20,), 48))
-    y = op(*inputs, backend=backend)
+    with joining_up_to(-1):
+        y = op(*inputs, backend=backend)
     h = [StorageWeakRef(t.untyped_storage()) for t in y.grad_fn.saved_tensors[:2]]
     freed = []
 

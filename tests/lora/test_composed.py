@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from contract.harness import DEVICE
+from contract.harness import DEVICE, own_nodes
 from torch.utils.checkpoint import checkpoint
 
 from swiglu.kernels import plans
@@ -19,15 +19,6 @@ from .harness import CASES, DENSE, ROUTED, Dense, Routed, assert_same, both, eve
 
 def in_two_nodes(function):
     return lambda t: checkpoint(function, t, use_reentrant=False)
-
-
-def own_nodes(out):
-    """The names of the nodes behind a result, without those that accumulate into leaves."""
-    found, waiting = set(), [out.grad_fn]
-    while waiting:
-        found.add(node := waiting.pop())
-        waiting += [earlier for earlier, _ in node.next_functions if earlier and not hasattr(earlier, "variable")]
-    return sorted(node.name() for node in found)
 
 
 def test_an_eager_call_is_one_node_and_a_checkpointed_one_is_two():

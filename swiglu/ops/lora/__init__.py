@@ -1,5 +1,4 @@
 """`mlp` and `experts` with adapters.
 
 `pack.py` makes the factors. `gate_up.py` is the MLP's first node, and `experts_gate_up.py` is the experts'.
-`joined.py` has what both need to run all their nodes as one.
 """

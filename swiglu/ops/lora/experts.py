@@ -17,10 +17,10 @@ from swiglu.ops.checks import DTYPES
 from swiglu.ops.composed import Call, call_alone
 from swiglu.ops.experts import down, gate_up, layer, steps
 from swiglu.ops.experts.down import Down
+from swiglu.ops.joined import JoinedSteps
 from swiglu.ops.library import composite, eager_only
 from swiglu.ops.lora import experts_gate_up, pack
 from swiglu.ops.lora.experts_gate_up import LoraGateUp, Outputs
-from swiglu.ops.lora.joined import Joined
 from swiglu.ops.operator import ByName, Checked, Op, needs_grad, present, saved, scatter
 from swiglu.torch_internals import release_saved_tensors
 
@@ -105,7 +105,7 @@ def _can_join(t: Operands) -> bool:
 
 
 @eager_only
-class OneNode(Joined[Operands, Options]):
+class OneNode(JoinedSteps[Operands, Options]):
     """The three nodes as one. Returns `Outputs` with the result as y, then the factors."""
 
     name, op, saved_by_down = "lora_experts", LoraExperts, down.SAVED

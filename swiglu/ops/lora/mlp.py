@@ -21,12 +21,12 @@ from swiglu.ops.checks import DTYPES
 from swiglu.ops.composed import Call
 from swiglu.ops.down import Down
 from swiglu.ops.gate_up import GateUp
+from swiglu.ops.joined import JoinedSteps
 from swiglu.ops.library import composite, eager_only
 from swiglu.ops.linear import linear
 from swiglu.ops.lora import gate_up as lora_gate_up
 from swiglu.ops.lora import pack
 from swiglu.ops.lora.gate_up import LoraGateUp
-from swiglu.ops.lora.joined import Joined
 from swiglu.ops.operator import ByName, Checked, Op, needs_grad, saved
 from swiglu.torch_internals import is_exporting, is_transformed, release_saved_tensors
 
@@ -117,7 +117,7 @@ def _second_half(t: Operands, out: lora_gate_up.Outputs) -> down.Operands:
 
 
 @eager_only
-class OneNode(Joined[Operands, Options]):
+class OneNode(JoinedSteps[Operands, Options]):
     """The two nodes as one. Returns the result in the place of `lora_gate_up`'s y."""
 
     name, op, saved_by_down = "lora_mlp", LoraMlp, down.SAVED

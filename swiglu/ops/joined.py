@@ -1,4 +1,4 @@
-"""What the MLP and the experts share when their autograd nodes are joined into one, which costs the host less."""
+"""What ops share when their autograd nodes are joined into one, which costs the host less."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -12,11 +12,10 @@ from swiglu.ops.operator import ByName, Op, S, T
 from swiglu.torch_internals import current_checkpoint, is_watched
 
 
-class Joined(Composed[T, S, list[Tensor]]):
+class Joined(Op[T, S, list[Tensor]]):
     """Its outputs are the result, then h, and then whatever else backward needs."""
 
     op: ClassVar[type[Op]]  # This is the op whose nodes it joins.
-    saved_by_down: ClassVar[Sequence[str]]  # These are fields of the last node's operands.
 
     @classmethod
     def plan(cls, t: T, o: S) -> Self | None:
@@ -30,6 +29,12 @@ class Joined(Composed[T, S, list[Tensor]]):
     @staticmethod
     def constant_outputs(t: T, o: S, outputs: Sequence[Tensor], wanted: T) -> Sequence[Tensor]:
         return outputs[2:]  # Backward reads h, whose history makes a second-order gradient raise.
+
+
+class JoinedSteps(Joined[T, S], Composed[T, S, list[Tensor]]):
+    """One whose plan follows from its `steps`."""
+
+    saved_by_down: ClassVar[Sequence[str]]  # These are fields of the last node's operands.
 
     @classmethod
     def keep_for_down(cls, operands: Any) -> ByName:
