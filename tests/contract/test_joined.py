@@ -67,8 +67,9 @@ def assert_same_by_either_route(op, inputs, trained, asked_for, backend):
 
 def test_the_result_can_be_changed_in_place():
     inputs = leaves(MLP.inputs((2, 3), dtype=torch.float32))
-    doubled = torch.autograd.grad(MLP(*inputs).mul_(2).sum(), inputs)
-    assert_same(doubled, [2 * gradient for gradient in torch.autograd.grad(MLP(*inputs).sum(), inputs)])
+    dy = torch.randn_like(inputs[0])
+    doubled = torch.autograd.grad(MLP(*inputs).mul_(2), inputs, dy)
+    assert_same(doubled, torch.autograd.grad(MLP(*inputs), inputs, 2 * dy))
 
 
 def test_h_is_freed_before_any_weights_gradient(monkeypatch):

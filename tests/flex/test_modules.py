@@ -212,7 +212,8 @@ def test_weights_whose_width_was_not_padded(backend, tokens, layout):
         w_gate, w_up, b_gate, b_up = both, None, torch.cat([b_gate, b_up]), None
     options = {"layout": layout, "activation": mlp.activation, "backend": backend}
     got = mlp_fp8(x, w_gate, w_up, w_down, b_gate, b_up, b_down, **options)
-    assert error(got, flex.FlexMLP.from_module(mlp, backend=backend)(x)) < 0.02
+    # With CuTe, the padded module would keep 130 tokens in 16 bits, which at this width are quantised.
+    assert error(got, flex.FlexMLP.from_module(mlp, backend=backend or "torch")(x)) < 0.02
 
 
 @pytest.mark.parametrize("backend", ["triton", pytest.param("cute", marks=pytest.mark.gpu)])
