@@ -160,7 +160,7 @@ def test_a_record_of_other_kernels_carries_a_warning(fingerprint, warning):
     assert not any(warning in text for text in texts(SUITES["call"].kernels.fingerprint()))
 
 
-@suites_but("mxfp4_experts", "mxfp4_model", "sweep")
+@suites_but("sweep")
 def test_no_shipped_record_is_stale(name):
     is_current = (SHIPPED / f"{name}.json").exists() and not report.staleness(load(SHIPPED / f"{name}.json"))
     assert is_current, f"on a GPU: python -m swiglu bench {name} --out swiglu/bench/records --overwrite"
