@@ -8,7 +8,7 @@ from swiglu.mxfp4 import MXFP4
 from swiglu.patching import patch, unpatch
 from swiglu.patching.loading import mxfp4_config
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "MXFP4",
