@@ -137,15 +137,8 @@ def test_the_committed_page_matches_the_shipped_records():
     assert all((DOCS / "charts" / f"{r.suite}.png").exists() for r in records if SUITES[r.suite].chart)
 
 
-def suites_but(*owed):
-    """These are still to be recorded on a GPU. Their tests fail once they are, so that none stays listed."""
-    is_owed = pytest.mark.xfail(strict=True, raises=AssertionError, reason="it has to be recorded on a GPU")
-    return pytest.mark.parametrize("name", [pytest.param(name, marks=[is_owed] * (name in owed)) for name in SUITES])
-
-
-@suites_but("sweep")
+@pytest.mark.parametrize("name", SUITES)
 def test_every_suite_ships_a_record_of_all_its_cases(name):
-    assert (SHIPPED / f"{name}.json").exists()
     record = load(SHIPPED / f"{name}.json")
     assert (record.suite, {row.case for row in record.rows}) == (name, set(SUITES[name].cases))
 
@@ -160,7 +153,7 @@ def test_a_record_of_other_kernels_carries_a_warning(fingerprint, warning):
     assert not any(warning in text for text in texts(SUITES["call"].kernels.fingerprint()))
 
 
-@suites_but("sweep")
+@pytest.mark.parametrize("name", SUITES)
 def test_no_shipped_record_is_stale(name):
-    is_current = (SHIPPED / f"{name}.json").exists() and not report.staleness(load(SHIPPED / f"{name}.json"))
+    is_current = not report.staleness(load(SHIPPED / f"{name}.json"))
     assert is_current, f"on a GPU: python -m swiglu bench {name} --out swiglu/bench/records --overwrite"
