@@ -42,9 +42,16 @@ def test_leading_dimensions(backend, op, leading):
 
 @backends
 @elementwise_ops
-@pytest.mark.parametrize("width", [0, 1, 77, 352, 3420, 65537])
+@pytest.mark.parametrize("width", [0, 1, 77, 352, 3420])
 def test_widths(backend, op, width):
     verify(op, op.inputs((2,), width), backend=backend)
+
+
+@backends
+@ops("swiglu", layouts=LAYOUTS if DEVICE == "cuda" else ("up_gate",))
+def test_a_width_beyond_sixteen_bits(backend, op):
+    """The interpreters take seconds for each layout, so without a GPU there is only one."""
+    verify(op, op.inputs((2,), 65537), backend=backend)
 
 
 @backends

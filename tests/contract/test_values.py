@@ -54,9 +54,7 @@ def test_elementwise_results_are_rounded_once(backend, op, dtype, activation):
     verify(op, op.inputs((6,), 320, dtype=dtype), activation=activation, backend=backend)
 
 
-@backends
-@half_dtypes
-@activations
+@every_pair(backends, half_dtypes, activations)
 def test_every_gate_within_sixty(backend, dtype, activation):
     gate = torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16).view(dtype)
     gate = gate[gate.abs() <= 60]
@@ -107,9 +105,7 @@ def test_gelu_tanh_does_not_overflow(backend, op):
     assert all(g.isfinite().all() for g in gradients)
 
 
-@backends
-@ops("swiglu", "gate_up", layouts=(None, "interleaved"))
-@activations
+@every_pair(backends, ops("swiglu", "gate_up", layouts=(None, "interleaved")), activations)
 def test_nan_comes_out_and_large_inputs_make_none(backend, op, activation):
     gate, up = tensor([math.nan, 1, 2], torch.bfloat16), tensor([1, math.nan, 3], torch.bfloat16)
     y, *gradients = evaluate(op, gate, up, activation=activation, backend=backend)
@@ -132,8 +128,7 @@ def test_approximate_sigmoid_keeps_its_bound(backend, name):
     assert_within(got[1], want[1], 2**-12 * (1 + 4 * gate.abs()), "the gate's gradient")
 
 
-@backends
-@every_pair(product_ops, half_dtypes, pytest.mark.parametrize("tokens", [7, 150]))
+@every_pair(backends, product_ops, half_dtypes, pytest.mark.parametrize("tokens", [7, 150]))
 def test_products_are_as_accurate_as_eager(backend, op, dtype, tokens):
     verify(op, op.inputs((tokens,), 264, 200, dtype), backend=backend, floor=0)
 

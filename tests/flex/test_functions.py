@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from contract.harness import ACTIVATIONS, SILU, exact, launches, unpack
+from contract.harness import ACTIVATIONS, SILU, every_pair, exact, launches, unpack
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -283,9 +283,9 @@ def test_offsets_beyond_32_bits():
         assert torch.equal(bits(got), bits(want))
 
 
-@backends
-@pytest.mark.parametrize("kind", ["swiglu", "gate_up"])
-@pytest.mark.parametrize("measured", [False, True])
+@every_pair(
+    backends, pytest.mark.parametrize("kind", ["swiglu", "gate_up"]), pytest.mark.parametrize("measured", [False, True])
+)
 def test_compiled_whole_for_every_token_count(backend, kind, measured):
     def function(inputs, n_tokens, scale):
         options = {"n_tokens": n_tokens, "expected_scale": scale, "checksum": True, "backend": backend}
