@@ -60,7 +60,7 @@ def test_layers_that_overlap_by_pdl_give_what_they_give_one_at_a_time(kind, toke
 def test_the_sanitizer_finds_nothing(backend, tool, kind, format):
     """racecheck reports dgrad's `cp.async` of scales, in which the simulator finds no race.
 
-    One lane releases a stage for its whole warp, after a `sync_warp`. If every lane arrives instead, racecheck is silent.
+    One lane releases a stage for its whole warp, after a `sync_warp`. If all lanes arrive, racecheck is silent.
     """
     excused = "dgrad" if tool == "racecheck" else None
     assert "4 calls are finite" in sanitizer.output_of(tool, "mxfp4.ragged", backend, format, kind, excused=excused)
