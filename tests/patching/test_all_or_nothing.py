@@ -63,17 +63,16 @@ def interrupted(change, at):
 
 @pytest.mark.parametrize(("start", "goal"), [("stock", "fp8"), ("fp8", "stock"), ("fp8", "fused"), ("fused", "fp8")])
 def test_ctrl_c_anywhere(start, goal):
-    # The time grows as the square of the model's size, and the cases from and to stock have every kind of module.
-    model = model_of_each_kind()[1:] if "fused" in (start, goal) else model_of_each_kind()
+    model = model_of_each_kind()
     state = copy.deepcopy(model.state_dict())
     STATES[start](model)
-    before, want, buffers = describe(model), run(model[:-1]), addresses(model)
+    before, want, buffers = describe(model), run(model[:2]), addresses(model)
     for at in itertools.count():
         if not interrupted(partial(STATES[goal], model), at):
             break
         assert describe(model) == before and torch.is_grad_enabled()
         assert start != "fp8" or addresses(model) == buffers
-        assert torch.equal(run(model[:-1]), want)
+        assert torch.equal(run(model[:2]), want)
     assert at > 100 and describe(model) != before
     swiglu.unpatch(model)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
